@@ -1,4 +1,4 @@
-"""What version 0.1.0 computed and saved stays valid. That version wrote the stored files."""
+"""What the releases computed and saved stays valid. They wrote the stored files."""
 
 import json
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from release.calls import CALLS, digest
+from release.later_calls import LATER_CALLS
 
 from lanewise.bench import records
 from lanewise.cli import main
@@ -38,6 +39,11 @@ def fields(value, path=""):
 @pytest.mark.parametrize(("name", "released"), stored("digests.json").items())
 def test_a_result_keeps_its_bits(name, released):
     assert digest(CALLS[name]()) == released
+
+
+@pytest.mark.parametrize(("name", "released"), stored("later_digests.json").items())
+def test_a_later_result_or_checkpoint_keeps_its_bits(name, released):
+    assert digest(LATER_CALLS[name]()) == released
 
 
 def test_a_stored_benchmark_opens_whole():
