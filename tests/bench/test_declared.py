@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from lanewise.bench.declared import DeclaredBenchmark
-from lanewise.bench.rows import select
+from lanewise.bench.catalogue import DeclaredBenchmark, select
 from lanewise.bench.workload import Workload
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers import Choice

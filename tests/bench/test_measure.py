@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from lanewise.bench import clocks, measure, report
-from lanewise.bench.calling import as_written
 from lanewise.bench.catalogue import benchmark_of
+from lanewise.bench.clocks import as_written
 from lanewise.bench.contenders import Contenders
 from lanewise.bench.results import standings
 from lanewise.peers import Choice
 from lanewise.peers.base import Implementation, NotCovered, Prepared
-from lanewise.testing.benchmark import Row
+from lanewise.testing.definition.benchmark import Row
 
 ROW = Row("reduce_max", "float32", (64,))
 

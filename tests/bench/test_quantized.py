@@ -6,9 +6,9 @@ import pytest
 from lanewise import reference
 from lanewise.bench.catalogue import benchmark_of
 from lanewise.bench.workload import Workload
-from lanewise.peers.arguments.quantize import DequantizeArguments, parts_of
+from lanewise.peers.arguments import DequantizeArguments, parts_of
 from lanewise.schemes import Scheme
-from lanewise.testing.benchmark import Row
+from lanewise.testing.definition.benchmark import Row
 
 SHAPE = (150, 256)
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from lanewise import reference
-from lanewise.bench import rows
+from lanewise.bench import catalogue
 from lanewise.bench.catalogue import benchmark_of
 from lanewise.bench.workload import Workload
-from lanewise.testing.benchmark import Row
+from lanewise.testing.definition.benchmark import Row
 from lanewise.testing.families import DEFINITIONS
 from lanewise.testing.families.poisson.benchmark import RateRange
 
 
 def select(operators, **how):
-    return rows.select([benchmark_of(name) for name in operators], **how)
+    return catalogue.select([benchmark_of(name) for name in operators], **how)
 
 
 def workload(row):

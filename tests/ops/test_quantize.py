@@ -18,7 +18,7 @@ from ops.quantizing import (
 import lanewise as lw
 from lanewise import Scheme, reference
 from lanewise.schemes import ELEMENTS, INTEGERS, RULES, SCHEMES, SMALL_FLOATS
-from lanewise.testing.memory import Guarded
+from lanewise.testing.running.memory import Guarded
 
 WIDE = ["bfloat16", "float32", "float16", "float64"]
 

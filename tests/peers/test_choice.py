@@ -63,7 +63,7 @@ def test_bad_choice_is_refused(choice, message):
 
 def test_missing_peer_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.delitem(sys.modules, "lanewise.peers.cupy", raising=False)
+    monkeypatch.delitem(sys.modules, "lanewise.peers.libraries.cupy", raising=False)
     with pytest.raises(NotInstalled, match="pip install cupy-cuda"):
         Choice("cupy").load()
 

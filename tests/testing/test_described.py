@@ -7,8 +7,9 @@ import pytest
 from testing import described_kernels as k
 from testing.judging import assert_caught, assert_passed, findings, judge
 
-from lanewise.testing import Operator, assert_conforms, terminal
-from lanewise.testing.ready import READY_MADE
+from lanewise.testing import Operator, assert_conforms
+from lanewise.testing.described.ready import READY_MADE
+from lanewise.testing.reports import terminal
 
 slow = pytest.mark.slow
 MATRICES = {"a": ("m", "k"), "b": ("k", "n")}

@@ -5,10 +5,10 @@ import pytest
 
 from lanewise.peers import Choice
 from lanewise.peers.base import Call, NotCovered, Prepared
+from lanewise.peers.libraries.numpy import NumPyPeer
 from lanewise.peers.library import offers
-from lanewise.peers.numpy import NumPyPeer
-from lanewise.testing.benchmark import Answer
-from lanewise.testing.expected import Expected
+from lanewise.testing.definition.benchmark import Answer
+from lanewise.testing.definition.expected import Expected
 
 
 def test_an_adapter_offers_an_operator_by_its_name_alone():

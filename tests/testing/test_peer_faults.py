@@ -14,7 +14,7 @@ from lanewise import reference
 from lanewise.peers import PEERS, Choice
 from lanewise.peers.base import Call, Implementation
 from lanewise.testing import session
-from lanewise.testing.sandbox import Hung, Sandbox
+from lanewise.testing.running.sandbox import Hung, Sandbox
 
 pytestmark = pytest.mark.slow
 

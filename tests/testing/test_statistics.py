@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lanewise.formats import format_of
-from lanewise.testing import randomness
-from lanewise.testing.cases import Audience, Sweep
+from lanewise.testing.definition import randomness
+from lanewise.testing.definition.cases import Audience, Sweep
 from lanewise.testing.families import DEFINITIONS
 from lanewise.testing.families.poisson import statistics
 from lanewise.testing.session import MOST_IMPLEMENTATIONS

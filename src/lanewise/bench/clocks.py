@@ -1,4 +1,4 @@
-"""How long a batch of calls takes, on the host or on a device."""
+"""How a batch of calls is made and timed, on the host or on a device."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 import timeit
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from lanewise.system.machine import another_thread_runs
@@ -58,3 +59,21 @@ def wait_for_other_threads() -> None:
     deadline = time.monotonic() + _LONGEST_SPIN
     while another_thread_runs() and time.monotonic() < deadline:
         time.sleep(0.0005)
+
+
+def as_written(run: Callable[[], Any]) -> Callable[[], Any]:
+    """A Python function that makes the call as it would stand in a user's source text.
+
+    A `partial` copies its keywords on every call, which takes longer than a small kernel does.
+    """
+    if isinstance(run, FunctionType):
+        return run
+    bound = partial(run)  # A partial of a partial has the inner one's function and arguments.
+    if not all(map(str.isidentifier, bound.keywords)):
+        raise ValueError(f"the keywords {', '.join(bound.keywords)} must be names")
+    positional = {f"argument_{number}": value for number, value in enumerate(bound.args)}
+    keywords = {f"keyword_{name}": value for name, value in bound.keywords.items()}
+    arguments = ", ".join([*positional, *(f"{name}=keyword_{name}" for name in bound.keywords)])
+    names = {"function": bound.func, **positional, **keywords}
+    written: Callable[[], Any] = eval(f"lambda: function({arguments})", names)
+    return written

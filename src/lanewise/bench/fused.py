@@ -15,8 +15,8 @@ from lanewise.ops.fusion.parameters import required_numbers
 from lanewise.peers import pipelines
 from lanewise.peers.base import Call
 from lanewise.peers.loading import fused_function
-from lanewise.testing.benchmark import CACHED, Answer, Benchmark, Row, Shape, draw
-from lanewise.testing.expected import Expected, Outputs, widen
+from lanewise.testing.definition.benchmark import CACHED, Answer, Benchmark, Row, Shape, draw
+from lanewise.testing.definition.expected import Expected, Outputs, widen
 from lanewise.testing.fused import FusedDefinition, expected_of
 
 _FRAME, _UNCACHED = (2048, 2048), (2**24,)

@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.bench.calling import as_written
-from lanewise.bench.clocks import clock_for, wait_for_other_threads
+from lanewise.bench.clocks import as_written, clock_for, wait_for_other_threads
 from lanewise.bench.contenders import Contenders
 from lanewise.bench.results import LOSS_BELOW, TimedRow, Timing, Untimed
 from lanewise.bench.workload import Workload
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, Prepared
 from lanewise.peers.library import Peer
 from lanewise.peers.own import Lanewise
-from lanewise.testing.benchmark import Benchmark, Row
+from lanewise.testing.definition.benchmark import Benchmark, Row
 
 _TRIAL_SECONDS = 0.001
 # A call that takes longer gains little from a warm cache or an awake pool, so it gets no warm-up.

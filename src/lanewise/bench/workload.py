@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.peers.base import Array, Call, Result
-from lanewise.testing.benchmark import Benchmark, Row, Shape
+from lanewise.testing.definition.benchmark import Benchmark, Row, Shape
 
 # The periods are prime, so that no tile, thread or stride of a kernel lines up with them.
 _PERIODS = (3, 61, 1021, 65521)

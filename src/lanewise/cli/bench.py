@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lanewise.bench import records, report, rows
+from lanewise.bench import catalogue, records, report
 from lanewise.bench.catalogue import FAMILY_BENCHMARKS, benchmark_of, is_fused_row
 from lanewise.bench.contenders import Contenders
 from lanewise.bench.measure import Meter
@@ -23,10 +23,9 @@ from lanewise.ops.registry import OPERATORS
 from lanewise.peers import PEERS, Choice
 from lanewise.peers.loading import resolve
 from lanewise.system.machine import usable_cpus
-from lanewise.testing.benchmark import Benchmark, Row
-from lanewise.testing.custom import Operator
-from lanewise.testing.custom_benchmark import DescribedBenchmark
-from lanewise.testing.ready import READY_MADE
+from lanewise.testing.definition.benchmark import Benchmark, Row
+from lanewise.testing.described.operator import DescribedBenchmark, Operator
+from lanewise.testing.described.ready import READY_MADE
 
 _ROWS, _TIMING, _OUTPUT = "Rows", "Timing", "Output"
 _INTERRUPTED = "the run was interrupted"
@@ -119,7 +118,7 @@ def bench(
         if ":" in (choice.impl or "") and not operators and abi in (None, "plain"):
             raise ValueError(f"name the operator: lanewise bench OP --impl {choice.impl}")
         benchmarks = _benchmarks(operators, choice.fixed, full or pattern is not None)
-        chosen = rows.select(
+        chosen = catalogue.select(
             list(benchmarks.values()),
             device=choice.device,
             full=full,

@@ -20,12 +20,12 @@ from lanewise.peers import PEERS, Choice
 from lanewise.runtime.selection import target_named
 from lanewise.targets import TARGETS
 from lanewise.targets.export_only import EMBEDDED_TARGETS
-from lanewise.testing import terminal
-from lanewise.testing.cases import CHECKS
-from lanewise.testing.report import printable
+from lanewise.testing.definition.cases import CHECKS
+from lanewise.testing.judging.standard import WAIVERS, parse_waivers
+from lanewise.testing.reports import terminal
+from lanewise.testing.reports.report import printable
 from lanewise.testing.request import LIBRARIES, NAMED, CheckRequest, definitions_named
 from lanewise.testing.session import Progress, Session
-from lanewise.testing.standard import WAIVERS, parse_waivers
 
 _STANDARD, _CASES, _OUTPUT = "What counts as right", "Cases", "Output"
 
@@ -129,7 +129,7 @@ def check(
         if json:
             outputs[json].write(report.to_json().encode())
         if html:
-            from lanewise.testing import page
+            from lanewise.testing.reports import page
 
             outputs[html].write(page.render(report).encode())
     raise typer.Exit(report.status)

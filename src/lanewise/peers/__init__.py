@@ -11,7 +11,7 @@ from typing import Any
 from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.targets.export_only import EMBEDDED_TARGETS
 
-# Each peer's adapter is the module of its name. The values are the modules that it needs.
+# Each peer's adapter is the module of its name in `libraries`. The values are what it imports.
 PEERS: dict[str, tuple[str, ...]] = {
     "numpy": ("numpy", "ml_dtypes"),
     "torch": ("torch",),
@@ -69,10 +69,10 @@ class Choice:
         try:
             if self.target in EMBEDDED_TARGETS:
                 return _load("emulated", self.target)
-            if self.impl is None:
+            if self.impl is None or self.impl == "unfused":
                 return _load("own", self)
             if self.impl in PEERS or self.impl in FUSION_PEERS:
-                return _load(self.impl.replace("-", "_"), self)
+                return _load(f"libraries.{self.impl.replace('-', '_')}", self)
         except ModuleNotFoundError as error:
             command = install_command(PEERS.get(self.impl or "", [str(error.name)]))
             raise NotInstalled(f"{error.name} is not installed: {command}") from error

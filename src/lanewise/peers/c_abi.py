@@ -15,8 +15,7 @@ import numpy as np
 
 from lanewise.formats import format_of
 from lanewise.ops.registry import OPERATORS
-from lanewise.peers.arguments.prelu import PreluArguments
-from lanewise.peers.arguments.quantize import scheme_in
+from lanewise.peers.arguments import PreluArguments, scheme_in
 from lanewise.peers.base import Array, Call, Implementation, NoParameter, NotCovered, Prepared
 from lanewise.peers.function import allocate_output, defaults_of, is_default
 from lanewise.peers.library import lacks

@@ -12,7 +12,7 @@ from lanewise.export import export
 from lanewise.export.emulation import MissingTool, emulator_for
 from lanewise.export.emulation.base import Argument, EmulatorFault, GuestFault, GuestFunction
 from lanewise.ops.registry import OPERATORS
-from lanewise.peers.arguments.quantize import scheme_in
+from lanewise.peers.arguments import scheme_in
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, NotInstalled, Prepared
 from lanewise.peers.c_abi import exported_arguments
 from lanewise.peers.library import lacks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -137,3 +138,17 @@ def transposed(way: Prepared, order: tuple[int, ...]) -> Prepared:
     """A way that was handed a copy of `x.transpose(order)`, with its result transposed back."""
     inverse = np.argsort(order).tolist()
     return replace(then(way, lambda y: y.transpose(inverse)), order=order)
+
+
+# A library reads these variables when it starts, and then uses nothing wider than AVX2.
+_XLA_FLAG = "--xla_cpu_max_isa=AVX2"
+
+
+def hold_onednn() -> None:
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
+
+def hold_xla() -> None:
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    if _XLA_FLAG not in flags:
+        os.environ["XLA_FLAGS"] = " ".join([*flags, _XLA_FLAG])

@@ -1,4 +1,4 @@
-"""Lanewise itself, on one target."""
+"""Lanewise itself on one target, with its fused functions decorated or not."""
 
 from __future__ import annotations
 
@@ -102,4 +102,20 @@ class Lanewise(Implementation):
         return run if call.out is None else partial(run, out=call.out)
 
 
-load = Lanewise
+class Unfused(Lanewise):
+    def __init__(self, choice: Choice) -> None:
+        super().__init__(choice)
+        self.name, self.takes_out = "unfused", False
+
+    def prepare(self, call: Call) -> Prepared:
+        function = fused_function(call.operator)
+        if function is None:
+            raise NotCovered("it runs only fused functions")
+        run = bound_call(function.undecorated, call.arrays, call.options)
+        return Prepared(np.errstate(all="ignore")(run), self._kind.collect)
+
+    ways = Implementation.ways
+
+
+def load(choice: Choice) -> Lanewise:
+    return Unfused(choice) if choice.impl == "unfused" else Lanewise(choice)

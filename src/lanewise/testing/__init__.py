@@ -1,6 +1,6 @@
 """Judge any implementation of an operator, from a test."""
 
-from lanewise.testing.conforms import assert_conforms
-from lanewise.testing.custom import Operator
+from lanewise.testing.described.operator import Operator
+from lanewise.testing.session import assert_conforms
 
 __all__ = ["Operator", "assert_conforms"]

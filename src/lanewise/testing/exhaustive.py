@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from lanewise.peers.base import Array, Call, Implementation, NotCovered
-from lanewise.testing.cases import Audience, Case, Definition, Sweep
-from lanewise.testing.examiner import Examiner
-from lanewise.testing.expected import Deviation
-from lanewise.testing.faults import Fault
+from lanewise.testing.definition.cases import Audience, Case, Definition, Sweep
+from lanewise.testing.definition.expected import Deviation
+from lanewise.testing.judging.examiner import Examiner
+from lanewise.testing.judging.faults import Fault
+from lanewise.testing.judging.standard import Standard
 from lanewise.testing.request import definitions_named
-from lanewise.testing.sandbox import Died
-from lanewise.testing.standard import Standard
+from lanewise.testing.running.sandbox import Died
 
 BLOCKS = range(0, 1 << 32, 1 << 23)
 """The first pattern of each block. A block is one sign and exponent."""

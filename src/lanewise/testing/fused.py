@@ -24,10 +24,17 @@ from lanewise.ops.fusion.recording import record
 from lanewise.ops.fusion.trace import TracedCall
 from lanewise.peers.base import Array, Call
 from lanewise.runtime.arrays import evaluate
-from lanewise.testing import values
-from lanewise.testing.cases import Audience, Case, CaseLayout, Definition, Sweep, take
-from lanewise.testing.expected import Expected, Outputs, any_of
-from lanewise.testing.memory import Arrangement
+from lanewise.testing.definition import values
+from lanewise.testing.definition.cases import (
+    Arrangement,
+    Audience,
+    Case,
+    CaseLayout,
+    Definition,
+    Sweep,
+    take,
+)
+from lanewise.testing.definition.expected import Expected, Outputs, any_of
 
 # NumPy's bits for these vary by processor, so Lanewise has a rule of its own.
 _OWN_RULES = {"exp", "log", "tanh", "power", "power_by_number", "maximum", "minimum", "clip"}

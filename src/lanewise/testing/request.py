@@ -9,11 +9,11 @@ from typing import Any
 from lanewise.formats import Format, format_of
 from lanewise.ops.registry import is_fused
 from lanewise.peers.loading import resolve
-from lanewise.testing.cases import CHECKS, Definition
-from lanewise.testing.custom import Operator
+from lanewise.testing.definition.cases import CHECKS, Definition
+from lanewise.testing.described.operator import Operator
+from lanewise.testing.described.ready import READY_MADE
 from lanewise.testing.families import DEFINITIONS
 from lanewise.testing.fused import FusedDefinition
-from lanewise.testing.ready import READY_MADE
 
 NAMED: dict[str, Definition] = {**DEFINITIONS, **READY_MADE}
 """The operators that a bare name stands for."""

@@ -1,10 +1,12 @@
-"""A whole run: which implementations, operators and types, and the report that comes of it."""
+"""A whole run, for the command or as an assertion: its implementations, operators and types."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,18 +15,20 @@ import numpy as np
 from lanewise.formats import Format, format_of
 from lanewise.peers import PEERS, Choice
 from lanewise.peers.base import NotInstalled
+from lanewise.peers.function import UserFunction
 from lanewise.system.processes import command_line
 from lanewise.testing import exhaustive
-from lanewise.testing.cases import DENSE, Case, Definition, Sweep
-from lanewise.testing.custom import Operator
-from lanewise.testing.evidence import Diagnosis
-from lanewise.testing.examiner import Examiner, Subject
-from lanewise.testing.expected import Expected
+from lanewise.testing.definition.cases import DENSE, Case, Definition, Sweep
+from lanewise.testing.definition.expected import Expected
+from lanewise.testing.described.operator import Operator
 from lanewise.testing.families import DEFINITIONS
-from lanewise.testing.report import Finding, Input, Report, ReportRow, Tried
-from lanewise.testing.request import NAMED, CheckRequest
-from lanewise.testing.sandbox import Sandbox, Source
-from lanewise.testing.standard import Standard, highest_rate
+from lanewise.testing.judging.evidence import Diagnosis
+from lanewise.testing.judging.examiner import Examiner, Subject
+from lanewise.testing.judging.standard import Standard, highest_rate, parse_waivers
+from lanewise.testing.reports import terminal
+from lanewise.testing.reports.report import Finding, Input, Report, ReportRow, Tried
+from lanewise.testing.request import NAMED, CheckRequest, definitions_named
+from lanewise.testing.running.sandbox import Sandbox, Source
 
 # The false-alarm rate of the statistical tests is worked out for at most this many.
 MOST_IMPLEMENTATIONS = 16
@@ -249,3 +253,58 @@ def _finding(definition: Definition, diagnosis: Diagnosis, replay: str) -> Findi
         waiver=diagnosis.waiver,
         replay=replay,
     )
+
+
+def assert_conforms(
+    operator: str | Operator,
+    implementation: Callable[..., Any] | str,
+    *,
+    dtype: Any = None,
+    fixed: Mapping[str, Any] | None = None,
+    waive: str | Iterable[str] = (),
+    like: str | None = None,
+    arrays: str = "numpy",
+    abi: str | None = None,
+    require_all: bool = False,
+    seed: int = 0,
+    only: str | None = None,
+    timeout: float | None = None,
+    limits: Mapping[str, int | range] | None = None,
+) -> None:
+    """Raises `AssertionError`, with the report, unless `implementation` is right.
+
+    It also fails if no case was covered. `implementation` is a function, or anything that
+    `lanewise check --impl` takes, and runs in a child process. The other arguments are that
+    command's options.
+    """
+    __tracebackhide__ = True
+    fixed = dict(fixed or {})
+    if "dtype" in fixed:
+        fixed["dtype"] = format_of(fixed["dtype"], "fixed['dtype']").name
+    request = CheckRequest(
+        operators=definitions_named([operator], limits),
+        dtype=dtype if dtype is None or isinstance(dtype, str) else format_of(dtype).name,
+        fixed=fixed,
+        waived=parse_waivers([waive] if isinstance(waive, str) else waive),
+        like=like,
+        only=only,
+        require_all=require_all,
+        seed=seed,
+        timeout=timeout,
+    )
+    report = Session(request).run([_source(implementation, abi, arrays, request)])
+    if report.status:
+        raise AssertionError(terminal.render(report))
+
+
+def _source(implementation: Any, abi: str | None, arrays: str, request: CheckRequest) -> Source:
+    choose = partial(Choice, abi=abi, arrays=arrays, fixed=request.fixed, assumed=request.assumed)
+    if isinstance(implementation, str):
+        return choose(implementation)
+    if abi is not None:
+        raise ValueError(f"abi={abi!r} needs a C symbol, given as 'lib.so:name'")
+    name = getattr(implementation, "__qualname__", type(implementation).__name__)
+    # CUDA cannot be used in a fork of a process that has started it, so the file is loaded anew.
+    if arrays == "torch:cuda" and inspect.isfunction(implementation) and "<" not in name:
+        return choose(f"{inspect.getfile(implementation)}:{name}")
+    return UserFunction(implementation, name, request.fixed, arrays, request.assumed)

@@ -7,7 +7,7 @@ Nothing else has to name it.
 import importlib
 import pkgutil
 
-from lanewise.testing.cases import Definition
+from lanewise.testing.definition.cases import Definition
 
 
 def _discover() -> dict[str, Definition]:

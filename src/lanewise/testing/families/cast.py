@@ -12,21 +12,30 @@ import numpy as np
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS, Format, format_of
 from lanewise.peers.base import Call
-from lanewise.testing import models, values
-from lanewise.testing.benchmark import CACHED, LARGE, MAIN_ROWS, TINY, Answer, Benchmark, Row
-from lanewise.testing.boundaries import beyond, by_check, harmless
-from lanewise.testing.cases import (
+from lanewise.testing.definition import models, values
+from lanewise.testing.definition.benchmark import (
+    CACHED,
+    LARGE,
+    MAIN_ROWS,
+    TINY,
+    Answer,
+    Benchmark,
+    Row,
+)
+from lanewise.testing.definition.boundaries import beyond, by_check, harmless
+from lanewise.testing.definition.cases import (
+    FLUSHED_SUBNORMALS,
     Audience,
     Case,
     CaseLayout,
+    Convention,
     DeclaredDefinition,
     Model,
     Sweep,
     with_first,
 )
-from lanewise.testing.conventions import FLUSHED_SUBNORMALS, Convention
-from lanewise.testing.expected import Expected, Mask, any_of, parts, replaced, widen
-from lanewise.testing.models import Expect
+from lanewise.testing.definition.expected import Expected, Mask, any_of, parts, replaced, widen
+from lanewise.testing.definition.models import Expect
 
 _TYPES = tuple(dict.fromkeys([*values.FLOATS, *FORMATS.values()]))
 _WITH_OPTIONS = tuple(map(format_of, ("bfloat16", "float16", "float8_e4m3fn", "int8", "int32")))

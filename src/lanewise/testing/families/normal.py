@@ -15,11 +15,19 @@ from lanewise import reference
 from lanewise.formats import FORMATS, format_of
 from lanewise.ops.seeding import Tile
 from lanewise.peers.base import Array, Call
-from lanewise.testing import values
-from lanewise.testing.benchmark import CACHED, LARGE, TINY, Answer, Benchmark, Row, Shape
-from lanewise.testing.cases import Audience, Case, DeclaredDefinition, Sweep, take
-from lanewise.testing.expected import Expected, Index, Mask, Outputs, element, show, widen
-from lanewise.testing.randomness import LEVEL, Rejection, fit, independence
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import CACHED, LARGE, TINY, Answer, Benchmark, Row, Shape
+from lanewise.testing.definition.cases import Audience, Case, DeclaredDefinition, Sweep, take
+from lanewise.testing.definition.expected import (
+    Expected,
+    Index,
+    Mask,
+    Outputs,
+    element,
+    show,
+    widen,
+)
+from lanewise.testing.definition.randomness import LEVEL, Rejection, fit, independence
 
 _DRAWS = 1 << 18
 _MILLION = 10**6

@@ -13,10 +13,10 @@ from numpy.random import Generator
 
 from lanewise import reference
 from lanewise.formats import format_of
-from lanewise.peers.arguments.prelu import PreluArguments
+from lanewise.peers.arguments import PreluArguments
 from lanewise.peers.base import Array, Call
-from lanewise.testing import models, values
-from lanewise.testing.benchmark import (
+from lanewise.testing.definition import models, values
+from lanewise.testing.definition.benchmark import (
     FLOAT32_ROWS,
     LARGE,
     MAIN_ROWS,
@@ -26,7 +26,8 @@ from lanewise.testing.benchmark import (
     Row,
     Shape,
 )
-from lanewise.testing.cases import (
+from lanewise.testing.definition.cases import (
+    COMPARISON_CONVENTIONS,
     Audience,
     Case,
     CaseLayout,
@@ -35,9 +36,8 @@ from lanewise.testing.cases import (
     Sweep,
     take,
 )
-from lanewise.testing.conventions import COMPARISON_CONVENTIONS
-from lanewise.testing.expected import Expected, replaced, widen
-from lanewise.testing.models import Expect
+from lanewise.testing.definition.expected import Expected, replaced, widen
+from lanewise.testing.definition.models import Expect
 
 _CLAMPS: tuple[dict[str, Any], ...] = ({"min": -1.5, "max": 2.5}, {"min": -0.75}, {"max": 3.0})
 _BROADCASTS = (

@@ -13,8 +13,8 @@ from numpy.random import Generator
 from lanewise import reference
 from lanewise.formats import FORMATS, format_of
 from lanewise.peers.base import Array, Call
-from lanewise.testing import models, values
-from lanewise.testing.benchmark import (
+from lanewise.testing.definition import models, values
+from lanewise.testing.definition.benchmark import (
     CACHED,
     FLOAT32_ROWS,
     LARGE,
@@ -26,10 +26,17 @@ from lanewise.testing.benchmark import (
     Shape,
     value_range,
 )
-from lanewise.testing.cases import Audience, Case, DeclaredDefinition, Model, Sweep, with_first
-from lanewise.testing.conventions import COMPARISON_CONVENTIONS
-from lanewise.testing.expected import Expected
-from lanewise.testing.models import Expect
+from lanewise.testing.definition.cases import (
+    COMPARISON_CONVENTIONS,
+    Audience,
+    Case,
+    DeclaredDefinition,
+    Model,
+    Sweep,
+    with_first,
+)
+from lanewise.testing.definition.expected import Expected
+from lanewise.testing.definition.models import Expect
 
 _AXES: tuple[tuple[tuple[int, ...], Any], ...] = (
     ((5, 67), 1),

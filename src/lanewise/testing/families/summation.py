@@ -14,12 +14,19 @@ from numpy.random import Generator
 from lanewise import reference
 from lanewise.formats import FORMATS, Format, format_of
 from lanewise.peers.base import Array, Call
-from lanewise.testing import values
-from lanewise.testing.benchmark import CACHED, LARGE, TINY, Answer, Benchmark, Row, Shape
-from lanewise.testing.cases import Audience, Case, DeclaredDefinition, Model, Sweep, with_first
-from lanewise.testing.conventions import FLUSHED_SUBNORMALS
-from lanewise.testing.expected import Expected, Mask, Outputs, widen
-from lanewise.testing.models import Expect
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import CACHED, LARGE, TINY, Answer, Benchmark, Row, Shape
+from lanewise.testing.definition.cases import (
+    FLUSHED_SUBNORMALS,
+    Audience,
+    Case,
+    DeclaredDefinition,
+    Model,
+    Sweep,
+    with_first,
+)
+from lanewise.testing.definition.expected import Expected, Mask, Outputs, widen
+from lanewise.testing.definition.models import Expect
 
 _AXES: tuple[tuple[Shape, Any], ...] = (
     ((5, 67), 1),

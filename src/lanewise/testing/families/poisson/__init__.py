@@ -12,14 +12,20 @@ from lanewise import reference
 from lanewise.formats import Format, format_of
 from lanewise.ops.seeding import Tile
 from lanewise.peers.base import Array, Call
-from lanewise.testing import values
-from lanewise.testing.benchmark import Benchmark
-from lanewise.testing.cases import Audience, Case, DeclaredDefinition, Model, Sweep
-from lanewise.testing.conventions import Convention
-from lanewise.testing.expected import Expected, Mask, Outputs, Refusal, widen
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Benchmark
+from lanewise.testing.definition.cases import (
+    Audience,
+    Case,
+    Convention,
+    DeclaredDefinition,
+    Model,
+    Sweep,
+)
+from lanewise.testing.definition.expected import Expected, Mask, Outputs, Refusal, widen
+from lanewise.testing.definition.models import Expect
 from lanewise.testing.families.poisson.benchmark import PoissonBenchmark
 from lanewise.testing.families.poisson.statistics import PoissonDraws
-from lanewise.testing.models import Expect
 
 DRAWS = 1 << 17
 _DRAWS_ON_A_GPU = 1 << 25

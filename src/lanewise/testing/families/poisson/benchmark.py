@@ -14,8 +14,8 @@ from numpy.random import Generator
 from lanewise import reference
 from lanewise.formats import format_of
 from lanewise.peers.base import Array, Call
-from lanewise.testing.benchmark import CACHED, LARGE, Answer, Benchmark, Row, Shape
-from lanewise.testing.expected import Outputs
+from lanewise.testing.definition.benchmark import CACHED, LARGE, Answer, Benchmark, Row, Shape
+from lanewise.testing.definition.expected import Outputs
 
 _MILLION = 10**6
 _RATE_TYPES = ("float32", "float64")

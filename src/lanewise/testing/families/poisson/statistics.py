@@ -16,8 +16,16 @@ from scipy import special
 from lanewise import reference
 from lanewise.formats import Format
 from lanewise.peers.base import Array
-from lanewise.testing.expected import Expected, Index, Mask, Outputs, element, show, widen
-from lanewise.testing.randomness import LEVEL, Rejection, fit, independence, is_uneven
+from lanewise.testing.definition.expected import (
+    Expected,
+    Index,
+    Mask,
+    Outputs,
+    element,
+    show,
+    widen,
+)
+from lanewise.testing.definition.randomness import LEVEL, Rejection, fit, independence, is_uneven
 
 _ABSURD = 1e-60  # a count this unlikely says more than the variance that it spoils
 _MOST_EXAMINED = 1 << 18

@@ -14,15 +14,24 @@ from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS, format_of
 from lanewise.ops.pooling import ArmQ
 from lanewise.peers.base import Array, Call
-from lanewise.testing import values
-from lanewise.testing.benchmark import Benchmark
-from lanewise.testing.cases import Audience, Case, CaseLayout, DeclaredDefinition, Model, Sweep
-from lanewise.testing.conventions import COMPARISON_CONVENTIONS, FLUSHED_SUBNORMALS, Convention
-from lanewise.testing.expected import Expected, Index, Mask, Outputs
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Benchmark
+from lanewise.testing.definition.cases import (
+    COMPARISON_CONVENTIONS,
+    FLUSHED_SUBNORMALS,
+    Audience,
+    Case,
+    CaseLayout,
+    Convention,
+    DeclaredDefinition,
+    Model,
+    Sweep,
+)
+from lanewise.testing.definition.expected import Expected, Index, Mask, Outputs
+from lanewise.testing.definition.models import Expect
 from lanewise.testing.families.pooling.benchmark import PoolBenchmark
 from lanewise.testing.families.pooling.images import ImageCases
 from lanewise.testing.families.pooling.mistakes import models_for, out_of_range
-from lanewise.testing.models import Expect
 
 Options = dict[str, Any]
 

@@ -12,8 +12,15 @@ import numpy as np
 from lanewise import reference
 from lanewise.formats import format_of
 from lanewise.peers.base import Array, Call
-from lanewise.testing.benchmark import FLOAT32_ROWS, MAIN_ROWS, Answer, Benchmark, Row, Shape
-from lanewise.testing.expected import Outputs
+from lanewise.testing.definition.benchmark import (
+    FLOAT32_ROWS,
+    MAIN_ROWS,
+    Answer,
+    Benchmark,
+    Row,
+    Shape,
+)
+from lanewise.testing.definition.expected import Outputs
 
 # The window of the pool that follows the first convolution in many image networks.
 _STEM = {"size": 3, "stride": 2}

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lanewise.peers.base import Array
-from lanewise.testing import values
-from lanewise.testing.cases import DENSE, Case, CaseLayout, Sweep
+from lanewise.testing.definition import values
+from lanewise.testing.definition.cases import DENSE, Case, CaseLayout, Sweep
 
 _CHANNELS = (2, 3, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 129)
 

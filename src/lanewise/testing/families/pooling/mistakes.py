@@ -9,13 +9,13 @@ import numpy as np
 
 from lanewise import reference
 from lanewise.formats import format_of
-from lanewise.peers.arguments.pooling import walks
+from lanewise.peers.arguments import walks
 from lanewise.peers.base import Array, Call
 from lanewise.reference.windows import GatheredCells, WindowGrid
-from lanewise.testing import models, values
-from lanewise.testing.cases import Model, with_first, with_options
-from lanewise.testing.expected import Expected, Mask, any_of, replaced, widen
-from lanewise.testing.models import Expect
+from lanewise.testing.definition import models, values
+from lanewise.testing.definition.cases import Model, with_first, with_options
+from lanewise.testing.definition.expected import Expected, Mask, any_of, replaced, widen
+from lanewise.testing.definition.models import Expect
 
 _WINDOW = (
     "size",

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from lanewise import reference
 from lanewise.formats import format_of
-from lanewise.peers.arguments.quantize import (
+from lanewise.peers.arguments import (
     DequantizeArguments,
     from_parts,
     parts_of,
@@ -20,8 +20,8 @@ from lanewise.peers.arguments.quantize import (
 )
 from lanewise.peers.base import Array, Call
 from lanewise.schemes import SCHEMES, Scheme
-from lanewise.testing.benchmark import Answer, Benchmark, Row, Shape
-from lanewise.testing.expected import Outputs, steps_apart
+from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
+from lanewise.testing.definition.expected import Outputs, steps_apart
 from lanewise.testing.families.quantization.numbers import Numbers
 
 _WEIGHTS, _CACHED, _ON_CUDA = (4096, 4096), (256, 256), (8192, 8192)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lanewise import reference
-from lanewise.peers.arguments.quantize import (
+from lanewise.peers.arguments import (
     SCHEME_FIELDS,
     DequantizeArguments,
     part_names,
@@ -20,27 +20,27 @@ from lanewise.peers.arguments.quantize import (
 from lanewise.peers.base import Array, Call
 from lanewise.reference import quantization
 from lanewise.schemes import E8M0, Quantized
-from lanewise.testing import values
-from lanewise.testing.benchmark import Benchmark, Shape
-from lanewise.testing.cases import (
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Benchmark, Shape
+from lanewise.testing.definition.cases import (
     DENSE,
     Audience,
     Case,
     CaseLayout,
+    Convention,
     Definition,
     Model,
     Sweep,
     take,
     with_first,
 )
-from lanewise.testing.conventions import Convention
-from lanewise.testing.expected import Expected
+from lanewise.testing.definition.expected import Expected
+from lanewise.testing.definition.models import Expect
 from lanewise.testing.families.quantization import mistakes, sweeps
 from lanewise.testing.families.quantization.benchmark import DequantizeBenchmark
 from lanewise.testing.families.quantization.inputs import Inputs
 from lanewise.testing.families.quantization.mistakes import Mistake, rounded_to
 from lanewise.testing.families.quantization.numbers import Numbers, unequal
-from lanewise.testing.models import Expect
 
 _RECIPROCAL = "multiplies by the reciprocal of the global scale where it should divide"
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lanewise.formats import FORMATS
-from lanewise.peers.arguments.quantize import QuantizeArguments, part_names
+from lanewise.peers.arguments import QuantizeArguments, part_names
 from lanewise.peers.base import Array
 from lanewise.reference import same_bits
 from lanewise.reference.quantization import reduce_blocks
-from lanewise.testing.expected import Expected, Index, Mask, Outputs, element, show
+from lanewise.testing.definition.expected import Expected, Index, Mask, Outputs, element, show
 from lanewise.testing.families.quantization import mistakes, rounding
 from lanewise.testing.families.quantization.mistakes import RIGHT, Candidate, Mistake, only
 from lanewise.testing.families.quantization.numbers import Numbers, by_byte, differ, unequal

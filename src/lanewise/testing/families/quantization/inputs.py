@@ -13,8 +13,8 @@ from lanewise.formats import FORMATS, Format
 from lanewise.peers.base import Array
 from lanewise.reference import quantization
 from lanewise.schemes import E8M0, Scheme
-from lanewise.testing import values
-from lanewise.testing.benchmark import Shape
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Shape
 
 MOST_BLOCK_ELEMENTS = 2**16
 # The extent of an axis that a block takes whole.

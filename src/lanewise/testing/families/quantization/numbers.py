@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lanewise.peers.arguments.quantize import from_parts
+from lanewise.peers.arguments import from_parts
 from lanewise.peers.base import Array
 from lanewise.reference import quantization
 from lanewise.schemes import Scheme
-from lanewise.testing.expected import Mask, Outputs
+from lanewise.testing.definition.expected import Mask, Outputs
 
 
 @dataclass(frozen=True)

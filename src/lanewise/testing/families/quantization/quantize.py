@@ -9,21 +9,28 @@ from functools import partial
 import numpy as np
 
 from lanewise import reference
-from lanewise.peers.arguments.quantize import SCHEME_FIELDS, QuantizeArguments, parts_of
+from lanewise.peers.arguments import SCHEME_FIELDS, QuantizeArguments, parts_of
 from lanewise.peers.base import Array, Call
 from lanewise.schemes import E8M0
-from lanewise.testing import values
-from lanewise.testing.benchmark import Benchmark
-from lanewise.testing.cases import Audience, Case, Definition, Model, Sweep, take
-from lanewise.testing.conventions import Convention
-from lanewise.testing.expected import Expected, Mask, Outputs
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Benchmark
+from lanewise.testing.definition.cases import (
+    Audience,
+    Case,
+    Convention,
+    Definition,
+    Model,
+    Sweep,
+    take,
+)
+from lanewise.testing.definition.expected import Expected, Mask, Outputs
+from lanewise.testing.definition.models import Expect
 from lanewise.testing.families.quantization import sweeps
 from lanewise.testing.families.quantization.benchmark import QuantizeBenchmark
 from lanewise.testing.families.quantization.diagnosis import ExpectedQuantized, Explained
 from lanewise.testing.families.quantization.inputs import Inputs
 from lanewise.testing.families.quantization.mistakes import Mistake
 from lanewise.testing.families.quantization.numbers import by_byte
-from lanewise.testing.models import Expect
 
 # The numbers of elements in a case of special values, and in one that looks for rare roundings.
 _FEW, _MANY = 2**11, 2**14

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from lanewise.peers.arguments.quantize import scheme_in
+from lanewise.peers.arguments import scheme_in
 from lanewise.schemes import SCHEMES, Scheme
-from lanewise.testing import values
-from lanewise.testing.benchmark import Shape
-from lanewise.testing.cases import DENSE, CaseLayout, Sweep
+from lanewise.testing.definition import values
+from lanewise.testing.definition.benchmark import Shape
+from lanewise.testing.definition.cases import DENSE, CaseLayout, Sweep
 from lanewise.testing.families.quantization.inputs import Inputs
 
 _ASYMMETRIC = Scheme("int8", (None,), symmetric=False)

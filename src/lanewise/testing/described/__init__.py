@@ -1,0 +1,1 @@
+"""Operators that are described by their shapes and a reference, so that they need no family."""

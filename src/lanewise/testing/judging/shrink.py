@@ -1,0 +1,91 @@
+"""The search for a smaller, plainer case that still shows a fault."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from lanewise.peers.base import Call
+from lanewise.testing.definition.cases import DENSE, Case, Definition
+from lanewise.testing.judging.faults import Fault
+
+_PLAINER_VALUE_ATTEMPTS = 48
+
+
+class Shrinker:
+    """`recurs` runs a case, and gives its fault if that is the same one."""
+
+    def __init__(
+        self,
+        fault: Fault,
+        recurs: Callable[[Case], Fault | None],
+        definition: Definition,
+        deadline: float,
+    ) -> None:
+        self._fault = fault
+        self._recurs = recurs
+        self._definition = definition
+        self._deadline = deadline
+
+    def smallest(self, kept_options: Collection[str]) -> Fault:
+        if self._fault.case.layout != DENSE:
+            self._accepts(replace(self._fault.case, layout=DENSE))
+        for name in [name for name in self._call.options if name not in kept_options]:
+            others = {key: value for key, value in self._call.options.items() if key != name}
+            self._accepts_call(replace(self._call, options=others))
+        size = None
+        while size != (size := self._fault.case.size):
+            for axis in range(len(self._definition.extents(self._call))):
+                self._trim(axis)
+        for number in range(len(self._call.arrays)):
+            self._fill_with_ones(number)
+        return self._fault
+
+    @property
+    def _call(self) -> Call:
+        return self._fault.case.call
+
+    def _trim(self, axis: int) -> None:
+        def keeps(start: int, stop: int) -> bool:
+            cropped = self._definition.crop(self._call, axis, slice(start, stop))
+            return cropped is not self._call and self._accepts_call(cropped)
+
+        def extent() -> int:
+            return self._definition.extents(self._call)[axis]
+
+        # Most faults need only the element that was wrong.
+        position, wrong = self._fault.position, self._fault.wrong
+        is_elementwise = wrong is not None and wrong.shape == self._call.arrays[0].shape
+        if is_elementwise and position and axis < len(position) and extent() > 1:
+            keeps(position[axis], position[axis] + 1)
+        for from_end in (True, False):
+            step = 1 << extent().bit_length()
+            while step:
+                start, stop = (0, extent() - step) if from_end else (step, extent())
+                if step >= extent() or not keeps(start, stop):
+                    step //= 2
+
+    def _fill_with_ones(self, number: int) -> None:
+        spans = deque([(0, self._call.arrays[number].size)])
+        for _ in range(_PLAINER_VALUE_ATTEMPTS):
+            if not spans:
+                return
+            start, stop = spans.popleft()
+            arrays = list(self._call.arrays)
+            arrays[number] = arrays[number].copy()
+            arrays[number].reshape(-1)[start:stop] = 1
+            if arrays[number].tobytes() == self._call.arrays[number].tobytes():
+                continue
+            if not self._accepts_call(replace(self._call, arrays=tuple(arrays))):
+                middle = (start + stop) // 2
+                spans.extend([(start, middle), (middle, stop)] if middle > start else [])
+
+    def _accepts_call(self, call: Call) -> bool:
+        return self._accepts(replace(self._fault.case, call=call))
+
+    def _accepts(self, case: Case) -> bool:
+        fault = self._recurs(case) if time.monotonic() < self._deadline else None
+        self._fault = fault or self._fault
+        return fault is not None

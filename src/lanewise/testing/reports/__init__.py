@@ -1,0 +1,1 @@
+"""The outcome of a run: as data, as text and as a web page."""

@@ -1,0 +1,1 @@
+"""Running an implementation on a case: in a child process, on guarded memory."""
