@@ -15,6 +15,7 @@ __all__ = [
     "Plan",
     "Quantized",
     "Scheme",
+    "SharedSeed",
     "Spec",
     "Tile",
     "avg_pool",
@@ -41,6 +42,7 @@ __all__ = [
 if TYPE_CHECKING:
     from lanewise.ops.cast import cast
     from lanewise.ops.fuse import fuse
+    from lanewise.ops.noise import SharedSeed
     from lanewise.ops.normal import normal
     from lanewise.ops.plan import Plan, plan
     from lanewise.ops.poisson import poisson
@@ -55,6 +57,7 @@ else:
     # for the operators that it calls.
     _NAMES_IN = _BUILT_IN | {
         "lanewise.ops.fuse": ("fuse",),
+        "lanewise.ops.noise": ("SharedSeed",),
         "lanewise.ops.plan": ("Plan", "plan"),
         "lanewise.ops.seeding": ("Tile",),
         "lanewise.schemes": ("Quantized", "Scheme"),

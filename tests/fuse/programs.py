@@ -33,8 +33,8 @@ OPERATORS = [
     "lw.max_pool(A, 2)",
     "lw.avg_pool(A, (1, 2))",
     "lw.avg_pool(A, 3, 1, 'same')",
-    "lw.poisson(abs(A), seed=seed + 1, dtype='int32', invalid='mark')",
-    "lw.normal(A, gain, seed=seed, stream=2)",
+    "lw.poisson(abs(A), seed=lw.SharedSeed(seed + 1), dtype='int32', invalid='mark')",
+    "lw.normal(A, gain, seed=lw.SharedSeed(seed), stream=2)",
 ]
 NUMBERS = ["gain", "(gain * 2)", "seed", "3", "-7", "0", "0.1", "300", "True", "np.float32(1.5)"]
 SHAPES = [(2, 3, 6, 70), (2, 3, 6, 70), (3, 1, 70), (6, 1), (70,), ()]

@@ -199,25 +199,30 @@ def test_a_bound_of_clip_may_lie_beyond_the_type():
     assert [(y.dtype, y.tolist()) for y in results] == [(np.uint8, [0, 7, 255])] * 3
 
 
-@pytest.mark.parametrize("length", [8, 10_000])
 @pytest.mark.parametrize("is_restored", [False, True])
 @pytest.mark.parametrize(
-    "view", [np.asarray, np.flip, memoryview, lambda x: np.broadcast_to(x, (3, len(x)))]
+    "view",
+    [
+        np.asarray,
+        np.flip,
+        memoryview,
+        lambda x: np.broadcast_to(x, (3, len(x))),
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, 3).T,
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, 3)[::-1].T,
+    ],
 )
-def test_an_array_that_changes_after_its_use_is_refused(length, is_restored, view):
-    @lw.fuse
+def test_an_array_that_changes_after_its_use_gives_the_values_that_it_had(is_restored, view):
     def function(x):
-        weights = np.ones(length, "float32")
+        weights = np.arange(8, dtype="float32")
         used = view(weights)
         y = x * used
-        weights[5] = 2
+        weights[5] = 20
         if is_restored:
             y = y * used
-            weights[5] = 1
+            weights[5] = 5
         return y
 
-    with pytest.raises(TypeError, match="changes an array in place"):
-        function(np.ones(length, "float32"))
+    assert_fuses(function, np.ones((3, 1), "float32"))
 
 
 def test_out_may_overlap_an_input():
@@ -278,6 +283,52 @@ def test_anything_else_is_refused_at_the_users_line(advice):
         lw.fuse(function)(X)
 
 
+def raising_on_division(x):
+    with np.errstate(divide="raise"):
+        return 1 / x
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        float,
+        bool,
+        np.sort,
+        pickle.dumps,
+        raising_on_division,
+        lambda g: f"{g:.1f}",
+        lambda g: {2.0: 1}[g + 1],
+        lambda g: g * 1j,
+        lambda g: g.astype("U8"),
+        lambda g: g * np.ma.masked_less(X, 0),
+        lambda g: hasattr(g, "__dlpack__"),
+    ],
+)
+def test_a_refusal_that_is_caught_still_fails_the_call(attempt):
+    @lw.fuse
+    def function(x, g):
+        try:
+            attempt(g)
+        except BaseException:
+            return x + 1
+        return x
+
+    with pytest.raises((TypeError, ValueError)):
+        function(X, np.array(1.0))
+
+
+def test_an_array_is_iterable_unless_it_has_no_axes():
+    for g in X, np.array(2.0):
+        assert_fuses(lambda x, g: x * g if np.iterable(g) else x - g, X, g)
+
+
+def test_a_plan_tells_a_literal_exponent_from_an_equal_argument():
+    plan = lw.plan(lw.fuse(lambda x, gain: (x * gain) ** 2 + np.power(abs(x), 0.5)), X, 3)
+    assert_same((X * 2) ** 2 + np.sqrt(abs(X)), plan(X, gain=2))
+    plan = lw.plan(lw.fuse(lambda x, p: (x * 2) ** (p + 1)), X, 2)
+    assert_same((X * 2) ** 2, plan(X, p=1))
+
+
 def test_other_mistakes():
     leaked = []
     with pytest.raises(TypeError, match="must return an array"):
@@ -298,8 +349,8 @@ def test_other_mistakes():
         scaled(X, X[1:])
     with pytest.raises(TypeError, match="parameter out"):
         lw.fuse(lambda x, out: x)
-    with pytest.raises(ValueError, match="uses 2000 numbers"):
-        lw.fuse(lambda x: functools.reduce(lambda y, n: y + n, range(2000), x))(X)
+    with pytest.raises(ValueError, match=r"at most .* numbers"):
+        lw.fuse(lambda x: functools.reduce(lambda y, n: y + n, range(50_000), x))(X)
 
 
 def test_importing_lanewise_does_not_load_the_tracer():

@@ -64,6 +64,11 @@ class _FusedExport:
             self._flat() if self._is_flat else self._record(shape_of(fixed["shape"], "shape"))
         )
         self._trace, self._description = recording.trace, recording.operator(True).description
+        for draw in self._trace.noise.fresh:
+            raise ValueError(
+                f"{draw.place}: {draw.name} has no integer seed, so the C function would give the "
+                "same noise for ever; give the function a parameter named seed, and pass it on"
+            )
         self._inputs = tuple(value.layout for value in self._trace.inputs)
         self._outputs = self._description.outputs(*self._inputs)
         self._schedule = schedule_of(self._description, self._inputs, self._outputs, target)

@@ -108,11 +108,11 @@ class _Caller:
         if dimensions:
             refuse_other_dimensions(recording, dimensions)
         dispatcher, trace = recording.operator(out is not None).dispatcher, recording.trace
-        arrays, words = tuple(trace.arrays), tuple(trace.words)
+        arrays, words = tuple(trace.arrays), trace.noise.filled(trace.words)
         result = recording.run(lambda out: dispatcher.call(arrays, out, (), (words,)), arrays, out)
 
         run = dispatcher.entry_for(arrays, out)
-        if run and getters is not None and trace.is_repeatable and recording.has_plain_results:
+        if run and getters is not None and recording.is_repeatable and recording.has_plain_results:
             form = _chosen_target(), out is None, len(arguments), *keywords
             self.repeat = _repeat_of(recording, form, run, given, getters, variables)
         return result

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from lanewise.lang import F64, I64, Lanes, constant
+from lanewise.ops.dispatch import TRACE
 
 Arguments = Mapping[str, Lanes]
 
@@ -20,6 +21,11 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any]
         return _combined(function, other, self)
 
     return forward, reflected
+
+
+def _needs_value(*_: Any) -> NoReturn:
+    error = TypeError("a number whose value is not known yet can only meet arrays and + - * /")
+    raise error if (trace := TRACE.get()) is None else trace.refused(error)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,22 +45,29 @@ class OpenNumber:
     def __neg__(self) -> OpenNumber:
         return OpenNumber(-self.stand_in, lambda arguments: -self.lanes(arguments))
 
-    def __bool__(self) -> NoReturn:
-        raise TypeError("a number whose value is not known yet cannot be tested")
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` must send the function down the path that the number itself would."""
+        return type(self.stand_in)
 
-    def __eq__(self, other: object) -> NoReturn:
-        raise TypeError("a number whose value is not known yet cannot be compared")
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.stand_in, name):
+            raise AttributeError(name)
+        _needs_value()
+
+    __bool__ = __float__ = __int__ = __index__ = __abs__ = __round__ = __format__ = _needs_value
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _needs_value
 
 
 def _combined(function: Callable[[Any, Any], Any], *operands: Any) -> Any:
     if not all(type(x) in (int, float, OpenNumber) for x in operands):
         return NotImplemented
-    stand_in = function(*(x.stand_in if isinstance(x, OpenNumber) else x for x in operands))
+    stand_in = function(*(x.stand_in if type(x) is OpenNumber else x for x in operands))
     kind = F64 if isinstance(stand_in, float) else I64
 
     def lanes(arguments: Arguments) -> Any:
         def of(x: Any) -> Lanes:
-            return x.lanes(arguments).to(kind) if isinstance(x, OpenNumber) else constant(x, kind)
+            return x.lanes(arguments).to(kind) if type(x) is OpenNumber else constant(x, kind)
 
         return function(*map(of, operands))
 

@@ -40,7 +40,7 @@ class FusedPlan(Plan):
         trace, self._fused = self._recording.trace, self._recording.operator(checks_first=True)
         inputs = list(map(spec_of_example, trace.arrays, trace.names))
         super().__init__(self._fused, inputs, outs, {}, {"words": trace.words}, target, library)
-        self._is_repeatable = self._getters is not None and trace.is_repeatable
+        self._is_repeatable = self._getters is not None and self._recording.is_repeatable
         self._constants, self._traced_words = (
             tuple(trace.arrays[self._arrays :]),
             tuple(trace.words),
@@ -105,7 +105,7 @@ class FusedPlan(Plan):
             recording = self._record_again(per_call)
         arrays += tuple(recording.trace.arrays[len(arrays) :])
         refuse_unaligned(arrays, recording.trace.names)
-        run, words = super().__call__, recording.trace.words
+        run, words = super().__call__, recording.trace.noise.filled(recording.trace.words)
         return recording.run(lambda out: run(*arrays, out=out, words=words), arrays, out)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import math
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from lanewise.kernels.descriptions import Map
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.ufuncs import COMPARISONS, Ufunc
 from lanewise.ops.fusion.open_numbers import OpenNumber
-from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, TracedValue, traced_call
+from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, TracedValue, traced_call, user_frame
 from lanewise.runtime.libraries.numpy import is_swapped
 
 # An operand is a value of the trace, a Python int or float, or a NumPy scalar. The cache knows
@@ -39,7 +41,7 @@ def apply_ufunc(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue
         return _power_by_number(trace, kinds, *operands)
     result, numbers = _resolve(name, kinds, len(trace.words))
     try:
-        trace.words += [_bits(scalar_type(operands[at])) for at, scalar_type in numbers]
+        trace.add_words([_bits(scalar_type(operands[at])) for at, scalar_type in numbers])
     except OverflowError:
         if (within := _within_range(name, operands, numbers)) is None:
             raise
@@ -63,7 +65,7 @@ def _with_open_numbers(trace: Trace, name: str, operands: Sequence[Any]) -> Trac
     for position, scalar_type in numbers:
         if type(operands[position]) is OpenNumber:
             trace.open_words[len(trace.words)] = operands[position], format_of(scalar_type)
-        trace.words.append(_bits(scalar_type(known[position])))
+        trace.add_words([_bits(scalar_type(known[position]))])
     return result
 
 
@@ -111,12 +113,30 @@ def _power_by_number(
     dtype = result.layout.format.dtype
     if result.layout.format.is_integer and exponent < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
-    # An argument may have another value in the next call, which must find its code compiled.
-    is_literal = not any(exponent is number for number in trace.numbers)
-    if is_literal and (exponent == 2 or (exponent == 0.5 and dtype.kind == "f")):
+    if (exponent == 2 or (exponent == 0.5 and dtype.kind == "f")) and _is_literal(exponent):
         promoted = cast_value(base, dtype, name="")
         return apply_ufunc(trace, "square" if exponent == 2 else "sqrt", [promoted])
     return apply_ufunc(trace, "power_by_number", [base, exponent])
+
+
+def _is_literal(exponent: Any) -> bool:
+    """Whether the user's line spells it out. Any other may change, which must compile nothing."""
+    frame = user_frame()
+    return bool(_last_literals(frame.f_code).get(frame.f_lasti) == exponent)
+
+
+@lru_cache(maxsize=256)
+def _last_literals(code: CodeType) -> dict[int, float]:
+    """For each place in the code at which an instruction's last operand is a number, that one."""
+    literals, latest = {}, None
+    for each in dis.get_instructions(code):
+        if latest is not None:
+            literals[each.offset] = latest
+        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(each.argval) in (int, float):
+            latest = each.argval
+        elif each.opname != "PRECALL":
+            latest = None
+    return literals
 
 
 def _within_range(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,7 +21,6 @@ from lanewise.ops.fusion.promotion import cast_value
 from lanewise.ops.fusion.trace import Trace, TracedCall, TracedValue
 from lanewise.ops.fusion.tracer import Tracer, value_of
 from lanewise.runtime.arrays import evaluate
-from lanewise.runtime.cpu.records import MAX_WORDS
 from lanewise.runtime.libraries import package_of
 from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.spec import Spec
@@ -96,6 +96,10 @@ class Recording(NamedTuple):
         """Whether the function returns them as an operator does: one array, or a tuple of more."""
         return self.container is (tuple if len(self.results) > 1 else None)
 
+    @property
+    def is_repeatable(self) -> bool:
+        return not (self.trace.originals or self.trace.noise.fresh)
+
     def operator(self, checks_first: bool) -> FusedOperator:
         names, inputs = tuple(self.trace.names), tuple(self.trace.inputs)
         return _operator_for(self.name, names, inputs, self.results, checks_first)
@@ -161,10 +165,15 @@ def record(
         names = [*names, *(f"argument {n}" for n in range(len(names), len(arguments)))]
     positional = list(map(traced, names, arguments))
     named = {name: traced(name, argument) for name, argument in keywords.items()}
-    trace.numbers, token = numbers, TRACE.set(trace)
     name = getattr(function, "__name__", "function")
-    try:
-        returned = function(*positional, **named)
+
+    def run() -> Recording:
+        TRACE.set(trace)
+        try:
+            returned = function(*positional, **named)
+        finally:
+            if trace.refusal is not None:
+                raise trace.refusal
         container = type(returned) if isinstance(returned, tuple) else None
         arrays = returned if container else (returned,)
         if not arrays or not all(map(is_array, arrays)):
@@ -176,18 +185,10 @@ def record(
             if len(numbers) == len(arguments) + len(keywords):
                 problem += "; none of its arguments is an array"
             raise TypeError(problem)
-        if trace.has_changed_a_captured_array():
-            raise TypeError(
-                f"{name} changes an array in place after it has used it, but a fused function "
-                "reads its arrays only when it has returned; write w = w + 1 in place of w += 1"
-            )
-        results = tuple([value_of(trace, array) for array in arrays])
-    finally:
-        TRACE.reset(token)
-    refuse_unaligned(trace.arrays, trace.names)
-    if len(trace.words) > MAX_WORDS:
-        raise ValueError(
-            f"{name} uses {len(trace.words)} numbers, but a fused function takes at most "
-            f"{MAX_WORDS}; split it in two"
-        )
-    return Recording(trace, results, name, container)
+        return Recording(trace, tuple([value_of(trace, x) for x in arrays]), name, container)
+
+    # In a context of its own, no Ctrl-C can leave `TRACE` set.
+    recording = copy_context().run(run)
+    captured = [array for array, _ in trace.originals.values()]
+    refuse_unaligned([*trace.arrays, *captured], trace.names + ["a captured array"] * len(captured))
+    return recording

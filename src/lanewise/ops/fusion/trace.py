@@ -5,27 +5,32 @@ Calls and values are cached, so a run that repeats an earlier one builds the ver
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from lanewise.formats import Format, format_of
-from lanewise.kernels.descriptions import Description, Map, Reduce, Sample, Window
+from lanewise.kernels.descriptions import Description, Map, Reduce, Window
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CallCache
 from lanewise.ops.fusion.open_numbers import OpenNumber
+from lanewise.ops.fusion.snapshots import snapshot
 from lanewise.ops.keys import key_of
+from lanewise.ops.noise import Noise, SharedSeed, TracedDraw
+from lanewise.runtime.cpu.records import MAX_WORDS
 from lanewise.runtime.libraries import library_of, package_of
 from lanewise.runtime.libraries.numpy import is_swapped
 from lanewise.runtime.spec import Spec, layout_of
 
-CACHED_STEPS = 4096
-_IMMUTABLE_ARRAYS = ("jax", "jaxlib", "dask")
+CACHED_STEPS = 1 << 15
+_LIBRARIES = "lanewise", "numpy"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,23 +65,44 @@ traced_call = lru_cache(maxsize=CACHED_STEPS)(TracedCall)
 _checked_calls: CallCache[CheckedCall] = CallCache()
 
 
+def user_frame() -> FrameType:
+    """The innermost frame outside Lanewise and NumPy."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> str:
+    frame = user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
 class Trace:
-    def __init__(self) -> None:
+    def __init__(self, defers_draws: bool = False) -> None:
         self.arrays: list[Any] = []
         self.names: list[str] = []
         self.inputs: list[TracedValue] = []
         self.words: list[int] = []
-        self.numbers: Sequence[Any] = ()
-        """The function's arguments that are not arrays."""
-        self.is_repeatable = True
-        """False once it holds what may differ in a run that sees the same objects."""
+        self.noise = Noise(defers_draws)
+        self.refusal: Exception | None = None
+        """The first error that NumPy would not have raised. It fails the call even if caught."""
+        self.float_errors = np.geterr()
         self.open_words: dict[int, tuple[OpenNumber, Format]] = {}
         self.open_inputs: dict[int, OpenNumber] = {}
         """The words and the inputs that hold only the stand-in of an open number."""
-        self._captured: dict[int, TracedValue] = {}
-        self._contents: dict[int, tuple[Any, Any]] = {}
-        """Each captured array, by its `id`, and what it held when it was first used."""
-        self._has_seen_a_change = False
+        self.originals: dict[int, tuple[Any, TracedValue]] = {}
+        """Each captured array, by its `id`, and the input that holds its latest snapshot."""
+
+    def refused(self, error: Exception) -> Exception:
+        self.refusal = self.refusal or error
+        return error
+
+    def add_words(self, words: Sequence[int]) -> None:
+        self.words += words
+        if len(self.words) > MAX_WORDS:
+            problem = f"a fused function may use at most {MAX_WORDS} numbers; split it in two"
+            raise self.refused(ValueError(f"{user_line()}: {problem}"))
 
     def input(self, array: Any, name: str) -> TracedValue:
         shape, dtype = (array.shape, array.dtype) if type(array) is np.ndarray else (None, None)
@@ -88,26 +114,22 @@ class Trace:
         return self.inputs[-1]
 
     def captured(self, array: Any) -> TracedValue:
-        """An array that the function has from elsewhere than its arguments."""
-        self.is_repeatable = False
+        """An array that the function has made, or holds itself, with the values that it has now."""
         if type(array) is OpenNumber:
             self.open_inputs[len(self.arrays)] = array
             return self.input(np.array(array.stand_in), f"number {len(self.arrays)}")
-        if id(array) not in self._captured:
-            self._captured[id(array)] = self.input(array, f"captured array {len(self.arrays)}")
-        contents = _contents_of(array)
-        _, at_first_use = self._contents.setdefault(id(array), (array, contents))
-        self._has_seen_a_change |= contents != at_first_use
-        return self._captured[id(array)]
-
-    def has_changed_a_captured_array(self) -> bool:
-        """Kernels run after the function has returned, so they would read the later values.
-
-        It is asked once, and drops its copies, because a plan keeps its trace.
-        """
-        copies, self._contents = self._contents, {}
-        changes = (_contents_of(array) != contents for array, contents in copies.values())
-        return self._has_seen_a_change or any(changes)
+        name = f"captured array {len(self.arrays)}"
+        _, value = self.originals.get(id(array), (None, None))
+        earlier = None if value is None else self.arrays[value.number]
+        try:
+            _shape_and_type(array, name)
+            copy = snapshot(array, name, earlier)
+        except (TypeError, ValueError) as error:
+            raise self.refused(error) from None
+        if value is None or copy is not earlier:
+            value = self.input(copy, name)
+            self.originals[id(array)] = array, value
+        return value
 
     def call_operator(
         self,
@@ -118,43 +140,41 @@ class Trace:
     ) -> tuple[TracedValue, ...]:
         checked = _check(operator, tuple([operand.layout for operand in operands]), options)
         description, first = checked.description, len(self.words)
-        given = list(per_call.values())
-        for place, number in enumerate(given):
-            if type(number) is OpenNumber and isinstance(description, Sample):
-                self.open_words[first + place] = number, format_of("uint64")
-                given[place] = number.stand_in
-        words = checked.words(*given)
-        # A seed that is None or a Generator gives other words each time.
-        self.is_repeatable &= all(isinstance(x, int | np.integer) for x in per_call.values())
-        if not isinstance(description, Map | Reduce | Window):
-            self.words += words
+        # Bounds and the like become words too, so that a new value leaves the trace as it is.
+        own = description.parameters if isinstance(description, Map | Reduce | Window) else None
+        parameters = tuple(map(PerCall, range(len(per_call)))) if own is None else own
+        slots = [(at, x.number) for at, x in enumerate(parameters, first) if isinstance(x, PerCall)]
+        words = self._per_call_words(operator, checked, dict(per_call), slots) if per_call else ()
+        if own is None:
+            self.add_words(words)
             return traced_call(operator.name, description, operands, first).results
-        if description.parameters:
-            # Bounds and the like become words too, so that a new value leaves the trace as it is.
-            own = description.parameters
-            self.words += [words[x.number] if isinstance(x, PerCall) else x for x in own]
+        if own:
+            self.add_words([words[x.number] if isinstance(x, PerCall) else x for x in own])
             numbered = tuple(map(PerCall, range(first, len(self.words))))
-            description = replace(description, parameters=numbered)
+            description = replace(description, parameters=numbered)  # type: ignore[type-var]
         return traced_call(operator.name, description, operands).results
 
-
-def _contents_of(array: Any) -> Any:
-    """Its shape and all of its bytes, or None if it cannot change or is not on the host."""
-    if package_of(array.__class__) in _IMMUTABLE_ARRAYS:
-        return None
-    if isinstance(array, np.ndarray):
-        owner = array.base if isinstance(array.base, np.ndarray) else array
-        if not (array.flags.writeable or owner.flags.writeable):
-            return None
-        values = array
-    else:
-        view = library_of(array).view(array, "a captured array")
-        if view.device != "cpu":
-            return None
-        values = view.as_numpy()
-    # A broadcast axis repeats its first element.
-    distinct = [slice(None) if stride else slice(1) for stride in values.strides]
-    return values.shape, values[(*distinct, ...)].tobytes("A")
+    def _per_call_words(
+        self,
+        operator: Declaration,
+        checked: CheckedCall,
+        given: dict[str, Any],
+        slots: Sequence[tuple[int, int]],
+    ) -> tuple[int, ...]:
+        """`slots` are as in a `TracedDraw`."""
+        if "seed" not in given:
+            return checked.words(*given.values())
+        if is_shared := type(given["seed"]) is SharedSeed:
+            given["seed"] = given["seed"].seed
+        for number, (name, value) in enumerate(given.items()):
+            if type(value) is OpenNumber:
+                given[name], opened = value.stand_in, (value, format_of("uint64"))
+                self.open_words |= {at: opened for at, each in slots if each == number}
+        draw = TracedDraw(operator.name, user_line(), checked, given, slots)
+        try:
+            return self.noise.words_of(draw, is_shared)
+        except TypeError as error:
+            raise self.refused(error) from None
 
 
 def _check(

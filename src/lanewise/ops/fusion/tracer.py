@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,38 +13,35 @@ from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
-from lanewise.ops.fusion.trace import Trace, TracedValue
+from lanewise.ops.fusion.trace import Trace, TracedValue, user_line
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.libraries.numpy import dtype_of
 
 _OUTSIDE = "do that before or after the call"
+# Advice must give the same values as what it replaces.
 _INSTEAD = {
     "sum": "write lw.reduce_sum(x, axis)",
-    "mean": "write lw.reduce_sum(x, axis) / n, or lw.avg_pool",
     **dict.fromkeys(("max", "amax"), "write lw.reduce_max(x, axis)"),
     **dict.fromkeys(("min", "amin"), "write lw.reduce_min(x, axis)"),
     "any": "write lw.reduce_max(x != 0, axis)",
     "all": "write lw.reduce_min(x != 0, axis)",
-    **dict.fromkeys(("round", "around"), "write np.rint(x)"),
     "isinf": "write abs(x) == np.inf",
-    "fabs": "write abs(x)",
-    "reciprocal": "write 1 / x",
-    "exp2": "write 2.0 ** x",
-    "log2": "write np.log(x) / math.log(2)",
-    "log10": "write np.log(x) / math.log(10)",
     "sign": "write np.where(x > 0, 1, np.where(x < 0, -1, abs(x)))",
-    "nan_to_num": "write np.where(np.isfinite(x), x, 0)",
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like"), "use a plain number"),
 }
+# NumPy looks for these on any object, and then calls `__array__`.
+_PROBED = "__array_interface__", "__array_struct__", "__array_priority__", "__array_wrap__"
+
+REPLACEMENTS: dict[Any, Any] = {}
+"""What a fused function is handed in place of functions that have no hook for a tracer."""
 
 
 def refuse(what: str, instead: str = _OUTSIDE) -> NoReturn:
-    """Raises a `TypeError` that names the innermost line outside Lanewise and NumPy."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("lanewise", "numpy"):
-        frame = frame.f_back
-    place = f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
-    raise TypeError(f"{place}a fused function cannot {what}; {instead}")
+    """Raises a `TypeError` at the user's line. The call fails even if the function catches it."""
+    error, trace = (
+        TypeError(f"{user_line()}: a fused function cannot {what}; {instead}"),
+        TRACE.get(),
+    )
+    raise error if trace is None else trace.refused(error)
 
 
 def _operators(name: str) -> tuple[Callable[..., Tracer], ...]:
@@ -107,12 +103,21 @@ class Tracer:
         """`order` changes no value, so it is ignored."""
         if others:
             refuse(f"give astype {', '.join(others)}=", "write x.astype(dtype)")
-        if not copy and format_of(dtype).dtype == self.dtype:
-            return self
-        return Tracer(self.trace, cast_value(value_of(self.trace, self), dtype), self.is_scalar)
+        try:
+            if not copy and format_of(dtype).dtype == self.dtype:
+                return self
+            return Tracer(self.trace, cast_value(value_of(self.trace, self), dtype), self.is_scalar)
+        except (TypeError, ValueError) as error:
+            raise self.trace.refused(error) from None
 
     def copy(self, order: str = "C") -> Tracer:
         return self.astype(self.dtype)
+
+    def __copy__(self) -> Tracer:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self.copy()
 
     def clip(self, min: Any = None, max: Any = None, **others: Any) -> Tracer:
         return _clip(self, min, max, **others)
@@ -178,9 +183,23 @@ class Tracer:
         return _FUNCTIONS[name](*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name in _PROBED or not hasattr(np.ndarray, name):
             raise AttributeError(f"a fused function sees NumPy arrays, which have no {name!r}")
         refuse(f"use an array's .{name}", _INSTEAD.get(name, _OUTSIDE))
+
+    def __iter__(self) -> Iterator[Tracer]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        # `np.iterable` asks only for the iterator.
+        return iter(_refusing("loop over an array", "work on the whole array at once"), None)
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        refuse("look up a value that it has computed")
+
+    def __format__(self, spec: str) -> str:
+        return refuse("format an array's values") if spec else repr(self)
 
     __bool__ = _refusing(
         "branch on an array, as `if`, `and`, `or`, `not`, `max` and `min` do",
@@ -190,13 +209,13 @@ class Tracer:
         "index an array", "pass the slice as an argument, or select with np.where"
     )
     __setitem__ = _refusing("assign to part of an array", "write y = np.where(mask, value, y)")
-    __iter__ = __contains__ = _refusing("loop over an array", "work on the whole array at once")
+    __contains__ = _refusing("search an array")
     __float__ = __int__ = __index__ = __complex__ = _refusing(
         "turn an array into a number, as the math module does", "use NumPy's function of that name"
     )
-    __round__ = _refusing("call round", _INSTEAD["round"])
+    __round__ = __trunc__ = _refusing("round an array to a Python number")
     __matmul__ = __rmatmul__ = _refusing("multiply matrices")
-    __array__ = _refusing("hand an array to a function that reads its values")
+    __array__ = __reduce_ex__ = _refusing("hand an array to a function that reads its values")
 
     def _update(self, result: Tracer) -> Tracer:
         """`x += y` keeps the type of `x`, and changes it under all its names."""
@@ -218,7 +237,10 @@ def value_of(trace: Trace, operand: Any) -> TracedValue:
             refuse("capture an xarray array", "pass it as an argument of its own")
         return trace.captured(operand)
     if operand.trace is not trace or trace is not TRACE.get():
-        refuse("use a traced array outside the call that made it", "return it as a result")
+        problem = "a fused function cannot use a traced array outside the call that made it"
+        error = TypeError(f"{user_line()}: {problem}, or on another thread; return it as a result")
+        operand.trace.refused(error)
+        raise error if trace is None else trace.refused(error)
     return operand.value
 
 
@@ -233,7 +255,12 @@ def _apply(name: str, *operands: Any) -> Tracer:
             values.append(np.asarray(operand)[()])
         else:
             values.append(value_of(trace, operand))
-    result = apply_ufunc(trace, name, values)
+    if (handling := np.geterr()) != trace.float_errors and "raise" in handling.values():
+        refuse("raise floating-point errors", "test the result with np.isfinite")
+    try:
+        result = apply_ufunc(trace, name, values)
+    except TypeError as error:
+        raise trace.refused(error) from None  # NumPy has types that the kernels lack.
     return Tracer(trace, result, is_scalar=name != "where" and not result.layout.shape)
 
 
