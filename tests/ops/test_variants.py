@@ -16,7 +16,7 @@ from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map, Reduce, Window
 from lanewise.kernels.geometry import WindowAxis
 from lanewise.kernels.schedules.block import BlockVariant
-from lanewise.kernels.schedules.map_kernel import MapVariant
+from lanewise.kernels.schedules.map import MapVariant
 from lanewise.kernels.schedules.reduce import ReduceVariant
 from lanewise.kernels.schedules.window import strategies_for
 from lanewise.kernels.sums import IntegerSum

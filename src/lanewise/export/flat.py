@@ -15,8 +15,7 @@ from lanewise.kernels.descriptions import Map, Reduce, Sample
 from lanewise.kernels.launch import Parameter
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
-from lanewise.kernels.schedules.map import bind_map
-from lanewise.kernels.schedules.map_kernel import MAX_PERIOD
+from lanewise.kernels.schedules.map import MAX_PERIOD, bind_map
 from lanewise.kernels.schedules.reduce import ReduceConfig, bind_reduce
 from lanewise.kernels.schedules.reduce.recount import FLAG, RecountingSchedule
 from lanewise.lang import U64, Lanes, dialect, otherwise, stack_buffer, when

@@ -80,7 +80,7 @@ class Map(Description):
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         # Schedules are imported on first use, to keep a program's start quick.
         with IMPORT_LOCK:
-            from lanewise.kernels.schedules.map_transposed import map_schedule
+            from lanewise.kernels.schedules.map import map_schedule
 
         shape, aligned = outputs[0].layout.shape, self.aligned(*(x.layout for x in inputs))
         pairs = zip(inputs, aligned, strict=True)

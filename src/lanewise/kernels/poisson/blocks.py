@@ -30,7 +30,7 @@ from lanewise.kernels.sampling.words import (
     scattered_words,
     write_indices,
 )
-from lanewise.kernels.schedules.map_kernel import MapArguments
+from lanewise.kernels.schedules.map import MapArguments
 from lanewise.kernels.schedules.sample import Indices
 from lanewise.lang import (
     F32,

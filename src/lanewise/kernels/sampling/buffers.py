@@ -9,8 +9,7 @@ from lanewise.kernels.access import Access
 from lanewise.kernels.body import Body
 from lanewise.kernels.launch import CACHE_LINE
 from lanewise.kernels.loops import Nest
-from lanewise.kernels.schedules.map import MapSchedule
-from lanewise.kernels.schedules.map_kernel import MapArguments, MapKernel
+from lanewise.kernels.schedules.map import MapArguments, MapKernel, MapSchedule
 from lanewise.lang import Lanes, Pointer, stack_buffer
 from lanewise.targets import Target
 from lanewise.targets.grid import RangeGrid, Run

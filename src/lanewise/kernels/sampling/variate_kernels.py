@@ -15,7 +15,7 @@ from lanewise.kernels.sampling.buffers import BLOCK, MARGIN, Positions, buffer, 
 from lanewise.kernels.sampling.threads import load_tile, pick, tile_words
 from lanewise.kernels.sampling.variate import Variate
 from lanewise.kernels.sampling.words import consecutive_words, scattered_words, write_indices
-from lanewise.kernels.schedules.map_kernel import MapArguments, MapKernel
+from lanewise.kernels.schedules.map import MapArguments, MapKernel
 from lanewise.kernels.schedules.sample import Indices, index_at
 from lanewise.lang import (
     MASK,
