@@ -11,7 +11,7 @@ from lanewise.kernels.cast import Cast
 from lanewise.kernels.floats import FLOAT32, decode
 from lanewise.kernels.quantize.scales import E8M0_NAN, nan_code
 from lanewise.kernels.rounding import nearest_in_low_bits
-from lanewise.kernels.schedules.block.coder import Coder
+from lanewise.kernels.schedules.block.kernel import Coder
 from lanewise.lang import (
     F32,
     I8,

@@ -12,9 +12,7 @@ from lanewise.kernels.launch import Launch, power_of_two
 from lanewise.kernels.layout import Operand
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.block.axes import DESTINATION, SOURCE, block_axes, even_regions
-from lanewise.kernels.schedules.block.coder import Coder
-from lanewise.kernels.schedules.block.kernel import BlockKernel, StripArguments
-from lanewise.kernels.schedules.block.row import Tiling
+from lanewise.kernels.schedules.block.kernel import BlockKernel, Coder, StripArguments, Tiling
 from lanewise.kernels.schedules.reduce import ReduceSchedule
 from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.targets import Target
