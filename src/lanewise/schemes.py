@@ -180,6 +180,7 @@ SCHEMES: dict[str, Scheme] = {
     "fp8_block": Scheme("e4m3fn", (128, 128)),
     "int8": Scheme("int8", (None,)),
     "int4": Scheme("int4", (128,)),
+    "int4_asym": Scheme("int4", (128,), symmetric=False),
 }
 
 

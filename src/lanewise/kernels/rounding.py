@@ -56,3 +56,8 @@ def nearest_in_low_bits(x: Lanes) -> Lanes:
     The sum's last place is worth 1, so the addition does the rounding, and no conversion is needed.
     """
     return (x + 1.5 * 2**23).view(I32)
+
+
+def nearest_whole(x: Lanes) -> Lanes:
+    """A float32 below 2^22 in magnitude, rounded to the nearest whole number. A zero is +0."""
+    return x + 1.5 * 2**23 - 1.5 * 2**23

@@ -19,6 +19,8 @@ from lanewise.schemes import E8M0, Quantized, Scheme, check_parts, scheme_of, sh
 
 TYPES = [FORMATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 PARTS = ("scales", "zero_points", "global_scale")
+MOST_SEARCHED = 2**16
+"""In a longer block, the float32 sums of the errors would be too coarse to tell scales apart."""
 
 _FLOATS = [format for format in FORMATS.values() if format.kind == "float"]
 
@@ -28,8 +30,10 @@ def describe_quantize(
     scales: Layout | None = None,
     zero_points: Layout | None = None,
     global_scale: Layout | None = None,
+    importance: Layout | None = None,
     *,
     scheme: Scheme,
+    search: bool = False,
     out: Any = None,
 ) -> MeasuredBlock:
     check_type(x, "x", TYPES, "quantize")
@@ -43,10 +47,12 @@ def describe_quantize(
         global_scale=FORMATS["float32"] if "global_scale" in results else None,
         measured=scales is None,
     )
-    return MeasuredBlock(encoder, given)
+    if search:
+        _check_search(scheme, x.shape, importance)
+    return MeasuredBlock(encoder, given if importance is None else (*given, "importance"), search)
 
 
-@declare_structured("x", optional=PARTS, describe=describe_quantize)
+@declare_structured("x", optional=(*PARTS, "importance"), describe=describe_quantize)
 def quantize(
     x: Array,
     scheme: Scheme | str,
@@ -54,6 +60,8 @@ def quantize(
     scales: Array | None = None,
     zero_points: Array | None = None,
     global_scale: Array | None = None,
+    search: bool = False,
+    importance: Array | None = None,
     out: Quantized | None = None,
 ) -> FlatCall:
     """`x` as a `Quantized`: a code for each element, and a scale for each block of them.
@@ -62,15 +70,26 @@ def quantize(
     The scales are measured from `x` unless they are given, with one entry for each block or one
     for all. `zero_points` may go with given scales. `global_scale` takes the place of the one
     that NVFP4 measures, so that several arrays can share it.
+
+    With `search`, each block tries several scales and keeps the one of least squared error.
+    `importance` has one entry for each column, by which that column's errors are multiplied.
     """
     scheme = scheme_of(scheme)
     if scales is None and zero_points is not None:
         raise ValueError("zero_points can be given only together with scales")
+    if search not in (True, False):
+        raise TypeError(f"search={search!r} must be True or False")
+    if search and scales is not None:
+        raise ValueError("search=True chooses the scales, so scales cannot be given with it")
+    if importance is not None and not search:
+        raise ValueError("importance guides the search, so it needs search=True")
     given = _given_parts(scheme, scales, zero_points, global_scale)
     names, shape = _result_parts(scheme, tuple(given)), shape_of(x)
     arrays = None if out is None else _arrays_of(out, scheme, shape, names)
     wrap = partial(_quantized, scheme, shape, names)
-    return FlatCall({"x": x, **given}, {"scheme": scheme}, arrays, wrap)
+    if importance is not None:
+        given["importance"] = _as_array(importance, "importance", None)
+    return FlatCall({"x": x, **given}, {"scheme": scheme, "search": bool(search)}, arrays, wrap)
 
 
 def describe_dequantize(
@@ -106,6 +125,22 @@ def dequantize(q: Quantized, dtype: object = "float32", *, out: Any = None) -> F
     padded = scheme.bits == 4 and bool(q.shape) and q.shape[-1] % 2 == 1
     options = {"scheme": scheme, "padded": padded, "dtype": dtype}
     return FlatCall({"codes": _as_bytes(q.codes), **given}, options, out)
+
+
+def _check_search(scheme: Scheme, shape: tuple[int, ...], importance: Layout | None) -> None:
+    extents = map(min, scheme.block_shape(shape), shape)
+    if (elements := math.prod(extents)) > MOST_SEARCHED:
+        raise ValueError(
+            f"search=True takes blocks of at most {MOST_SEARCHED:,} elements, but "
+            f"block={scheme.block} has {elements:,} in an array of shape {shape}"
+        )
+    if importance is not None:
+        check_type(importance, "importance", TYPES, "quantize")
+        if len(importance.shape) != 1 or importance.shape != shape[-1:]:
+            raise ValueError(
+                f"importance has shape {importance.shape}, but must be a vector with one entry "
+                f"for each column of x, whose shape is {shape}"
+            )
 
 
 def _result_parts(scheme: Scheme, given: tuple[str, ...]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ The arithmetic is NumPy's on float32, so each step is rounded to nearest even.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ from lanewise.reference.casting import cast
 from lanewise.schemes import E8M0, Quantized, Scheme, check_parts, scheme_of
 
 Shape = tuple[int, ...]
+Choice = tuple[Array, Array | None]
+"""The scales and any zero points."""
 
 E8M0_BIAS = 127
 E8M0_NAN = 255
 NVFP4_RANGE = np.float32(448 * 6)
 """The greatest e4m3fn scale times the greatest e2m1 code."""
+OVERHANGS = (0.375, 0.75, 1.125, 1.5)
 
 
 @np.errstate(all="ignore")
@@ -31,6 +35,8 @@ def quantize(
     scales: Any = None,
     zero_points: Any = None,
     global_scale: Any = None,
+    search: bool = False,
+    importance: Any = None,
 ) -> Quantized:
     """`x` as codes and scales. Without `scales`, each block is measured."""
     scheme = scheme_of(scheme)
@@ -48,6 +54,10 @@ def quantize(
         if scheme.has_global_scale and global_scale is None:
             global_scale = measure_global_scale(values)
         scales, zero_points = _measure(values, scheme, global_scale)
+        if search and values.size:
+            weights = np.float32(1) if importance is None else cast(importance, "float32")
+            plain = scales, zero_points
+            scales, zero_points = _search(values, weights, scheme, plain, global_scale)
         has_code = spread(np.isfinite(scale_values(scales, scheme)), scheme, shape)
     else:
         scales = _one_for_each_block(cast(scales, scheme.scale_format), scheme, shape)
@@ -114,9 +124,9 @@ def measure_global_scale(values: Array) -> Array:
 
 
 def _measure(
-    values: Array, scheme: Scheme, global_scale: Array | None
-) -> tuple[Array, Array | None]:
-    """The scales and the zero points."""
+    values: Array, scheme: Scheme, global_scale: Array | None, overhang: float = 0
+) -> Choice:
+    """An asymmetric block's range is taken to be `overhang` steps longer than the codes reach."""
     magnitude = reduce_blocks(np.maximum, np.abs(values), scheme)
     if scheme.scale_dtype == E8M0:
         return exponent_bytes(magnitude, scheme), None
@@ -127,7 +137,7 @@ def _measure(
     if scheme.symmetric:
         unrounded = magnitude / np.float32((highest_code - lowest_code) / 2)
     else:
-        unrounded = (greatest - least) / np.float32(highest_code - lowest_code)
+        unrounded = (greatest - least) / np.float32(highest_code - lowest_code + overhang)
     if global_scale is not None:
         unrounded = global_scale * unrounded
     scales = stored_scales(unrounded, magnitude, scheme)
@@ -137,10 +147,75 @@ def _measure(
     if scheme.symmetric:
         zero_points = np.full(scales.shape, 2 ** (scheme.bits - 1))
     else:
-        zero_points = np.rint(np.float32(lowest_code) - least / cast(scales, "float32"))
+        zero_points = np.rint(
+            np.float32(lowest_code - overhang / 2) - least / cast(scales, "float32")
+        )
         zero_points = np.clip(zero_points, lowest_code, highest_code)
     zero_points = np.where(np.isfinite(magnitude), zero_points, 0)
     return scales, zero_points.astype(scheme.zero_point_format.dtype)
+
+
+def _search(
+    values: Array, weights: Any, scheme: Scheme, plain: Choice, global_scale: Array | None
+) -> Choice:
+    """The first candidate of least error. To replace the plain rule's, it must gain 1 in 1,024."""
+    (scales, zero_points), shape = plain, values.shape
+    plain_reciprocals = 1 / steps(scales, scheme, global_scale)
+
+    def error(scales: Array, zero_points: Array | None) -> Array:
+        """The weighted sum of squares, with the block's step as the unit."""
+        quotients = values * spread(1 / steps(scales, scheme, global_scale), scheme, shape)
+        offsets = 0 if zero_points is None else spread(zero_points, scheme, shape)
+        nearest = decode(encode(np.asarray(quotients), offsets, scheme), scheme)
+        misses = quotients - (nearest - np.asarray(offsets, np.float32))
+        return _sum_in_order(np.asarray(misses * misses * weights), scheme)
+
+    least = error(*plain)
+    least = np.where(np.isfinite(least), least * np.float32(1 - 2**-10), np.float32(0))
+    for their_scales, their_zero_points in _candidates(values, scheme, plain):
+        ratios = steps(their_scales, scheme, global_scale) * plain_reciprocals
+        errors = error(their_scales, their_zero_points) * (ratios * ratios)
+        is_better = errors < least
+        least = np.where(is_better, errors, least)
+        scales = np.where(is_better, their_scales, scales)
+        if zero_points is not None and their_zero_points is not None:
+            zero_points = np.where(is_better, their_zero_points, zero_points)
+    return scales, zero_points
+
+
+def _candidates(values: Array, scheme: Scheme, plain: Choice) -> Iterator[Choice]:
+    """What a search tries after the plain rule, in order."""
+    scales, zero_points = plain
+    magnitude = reduce_blocks(np.maximum, np.abs(values), scheme)
+    if scheme.scale_dtype == E8M0:
+        for change in (-1, 1):
+            yield np.clip(scales.astype(int) + change, 0, E8M0_NAN - 1).astype(np.uint8), None
+    elif not scheme.is_integer:
+        bits = scale_values(scales, scheme).view(np.int32)
+        for eighths in (-2, -1, 1, 2, 3, 4, 5, 6):
+            moved = np.asarray(bits + np.int32(eighths * 2**20)).view(np.float32)
+            yield stored_scales(moved, magnitude, scheme), None
+    elif not scheme.symmetric:
+        for overhang in (-1, *OVERHANGS):
+            yield _measure(values, scheme, None, overhang)
+    else:
+        top = np.float32(2 ** (scheme.bits - 1) - 1)
+        yield stored_scales(magnitude / top, magnitude, scheme), zero_points
+        least, greatest = (reduce_blocks(end, values, scheme) for end in (np.minimum, np.maximum))
+        for overhang in (0, *OVERHANGS):
+            unrounded = np.maximum(greatest / (top + overhang), -least / (top + 1 + overhang))
+            yield stored_scales(unrounded, magnitude, scheme), zero_points
+
+
+def _sum_in_order(terms: Array, scheme: Scheme) -> Array:
+    """Each block's float32 sum, one term after another in row-major order."""
+    counts = scheme.scales_shape(terms.shape)
+    extents = tuple(map(min, scheme.block_shape(terms.shape), terms.shape))
+    padded = np.zeros(np.multiply(counts, extents, dtype=int, casting="unsafe"), np.float32)
+    padded[tuple(map(slice, terms.shape))] = terms
+    split = padded.reshape([n for pair in zip(counts, extents, strict=True) for n in pair])
+    by_block = split.transpose([*range(0, split.ndim, 2), *range(1, split.ndim, 2)])
+    return np.asarray(np.add.accumulate(by_block.reshape(*counts, -1), axis=-1)[..., -1])
 
 
 def code_limits(scheme: Scheme) -> tuple[float, float]:

@@ -64,7 +64,7 @@ class SchemeCoder(Coder):
     has_zero_points: bool = False
     global_scale: Format | None = None
 
-    def _step(self, scales: Lanes, shared: tuple[Lanes, ...]) -> Lanes:
+    def step(self, scales: Lanes, shared: tuple[Lanes, ...]) -> Lanes:
         if self.scheme.scale_dtype == E8M0:
             return _power_of_two(scales.to(I32), is_nan=scales == E8M0_NAN)
         step = decode(scales, self.scale).to(F32)
@@ -98,14 +98,14 @@ class Encoder(SchemeCoder):
             # The reciprocal of a power of two is exact, so the product is the rounded quotient.
             scaling = _power_of_two(254 - scales.to(I32), is_nan=scales == E8M0_NAN)
         else:
-            scaling = self._step(scales, shared)
+            scaling = self.step(scales, shared)
 
         def unless_invalid(number: Operand, type: Any) -> Operand:
             return where(scaling > 0, constant(number, type), 0) if self.measured else number
 
         if not scheme.is_integer:
             element = FORMATS[scheme.element]
-            limit = _as_float32_bits(element.max_code, element)
+            limit = as_float32_bits(element.max_code, element)
             sign_bit = element.sign_bit
             return FloatFactors(scaling, unless_invalid(limit, I32), unless_invalid(sign_bit, I32))
         zero_point = self._zero_point(per_block)
@@ -138,7 +138,7 @@ class Encoder(SchemeCoder):
         """
         element, bits = FORMATS[self.scheme.element], quotient.view(I32)
         shift = _FRACTION_BITS - element.fraction_bits
-        least_normal = _as_float32_bits(1 << element.fraction_bits, element)
+        least_normal = as_float32_bits(1 << element.fraction_bits, element)
         magnitude = minimum(bits & (FLOAT32.sign_bit - 1), factors.limit)
         exponent = maximum(magnitude & _EXPONENT_MASK, least_normal)
         offset = (shift << _FRACTION_BITS) - (least_normal >> shift)
@@ -162,7 +162,7 @@ class Decoder(SchemeCoder):
         return self.scheme.bits == 4
 
     def factors(self, per_block: tuple[Lanes, ...], shared: tuple[Lanes, ...]) -> DecodingFactors:
-        return DecodingFactors(self._step(per_block[0], shared), self._zero_point(per_block))
+        return DecodingFactors(self.step(per_block[0], shared), self._zero_point(per_block))
 
     def convert(self, source: Lanes, factors: DecodingFactors) -> Lanes:
         scheme = self.scheme
@@ -196,7 +196,7 @@ def _element_values(codes: Lanes, element: Format) -> Lanes:
         return decode(codes, element)
     bits = codes.to(I32)
     magnitude, shift = bits & (element.sign_bit - 1), _FRACTION_BITS - element.fraction_bits
-    normal = ((magnitude << shift) + _as_float32_bits(0, element)).view(F32)
+    normal = ((magnitude << shift) + as_float32_bits(0, element)).view(F32)
     subnormal = magnitude.to(F32) * 2.0 ** (1 - element.bias - element.fraction_bits)
     unsigned = where(magnitude < (1 << element.fraction_bits), subnormal, normal)
     return copysign(unsigned, (bits << (32 - element.sign_bit.bit_length())).view(F32))
@@ -208,7 +208,7 @@ def _power_of_two(biased: Lanes, is_nan: Lanes) -> Lanes:
     return where(is_nan, nan_code(FLOAT32), bits).view(F32)
 
 
-def _as_float32_bits(code: int, format: Format) -> int:
+def as_float32_bits(code: int, format: Format) -> int:
     """The bits that a normal value of a smaller format has as a float32."""
     rebias = (FLOAT32.bias - format.bias) << _FRACTION_BITS
     return (code << (_FRACTION_BITS - format.fraction_bits)) + rebias

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lanewise.formats import Format
 from lanewise.kernels.cast import Cast
@@ -14,8 +17,14 @@ from lanewise.kernels.launch import Launch
 from lanewise.kernels.layout import Layout, Operand
 from lanewise.kernels.quantize.codes import Encoder, SchemeCoder
 from lanewise.kernels.quantize.scales import BlockMeasure, GlobalScale, measure_of
+from lanewise.kernels.quantize.search import ScaleSearch
 from lanewise.kernels.schedules.block import BlockSchedule
+from lanewise.kernels.schedules.block.panel import search_launch
+from lanewise.kernels.schedules.validation import range_check
+from lanewise.schemes import Scheme
 from lanewise.targets import Target
+
+_LEAST_FLOAT32 = 2.0**-149
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,17 @@ class Block(Description):
         """Results lie as the source does, unless 4-bit codes tie them to the last axis."""
         return None if self.coder.scheme.bits == 4 else source.order
 
-    def schedule(
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> BlockSchedule:
+        checks = checks_of(target, self.coder.scheme, self._checked(inputs))
+        return self.conversion(target, inputs, outputs, before=checks)
+
+    def refusal(self, *inputs: NDArray[Any]) -> Exception:
+        return refusal_of(self.coder.scheme, self._checked(inputs))
+
+    def _checked(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return {"zero_points": inputs[2]} if self.coder.has_zero_points else {}
+
+    def conversion(
         self,
         target: Target,
         inputs: Operands,
@@ -74,6 +93,8 @@ class MeasuredBlock(Description):
 
     encoder: Encoder
     given: tuple[str, ...] = ()
+    """The names of the inputs after the first. The last may be the importance of each column."""
+    search: bool = False
 
     @property
     def parts(self) -> dict[str, Format]:
@@ -88,8 +109,8 @@ class MeasuredBlock(Description):
 
     @property
     def measurer(self) -> BlockMeasure[Any] | None:
-        encoder = self.encoder
-        return measure_of(encoder.wide, encoder.scheme) if encoder.measured else None
+        encoder, is_plain = self.encoder, self.encoder.measured and not self.search
+        return measure_of(encoder.wide, encoder.scheme) if is_plain else None
 
     def global_pass(self, rank: int) -> Reduce:
         """The pass over the whole array that finds the global scale, before any block's."""
@@ -112,7 +133,8 @@ class MeasuredBlock(Description):
 
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> BlockSchedule:
         x, given = inputs[0], dict(zip(self.given, inputs[1:], strict=True))
-        before: list[Launch] = []
+        scheme = self.encoder.scheme
+        before = checks_of(target, scheme, given)
         for name, part in zip(self.parts, outputs[1:], strict=True):
             first: Any = None
             if name in given and part.layout.size:
@@ -122,8 +144,51 @@ class MeasuredBlock(Description):
                 first = self.global_pass(len(x.layout.shape)).schedule(target, [x], [part])
             if first is not None:
                 before += first.launches(first.choose())
+        if self.search and x.layout.size:
+            per_block = len(outputs) - scheme.has_global_scale
+            read = [x, given["importance"]] if "importance" in given else [x]
+            searcher, shape = ScaleSearch(self.encoder), scheme.block_shape(x.layout.shape)
+            results, shared = outputs[1:per_block], outputs[per_block:]
+            before.append(search_launch(target, searcher, shape, read, results, shared))
         block = Block(self.encoder)
-        return block.schedule(target, [x, *outputs[1:]], outputs[:1], self.measurer, before)
+        return block.conversion(target, [x, *outputs[1:]], outputs[:1], self.measurer, before)
+
+    def refusal(self, *inputs: NDArray[Any]) -> Exception:
+        return refusal_of(self.encoder.scheme, dict(zip(self.given, inputs[1:], strict=True)))
+
+
+def _bounds(scheme: Any) -> dict[str, tuple[float, float, str]]:
+    """For each input whose type holds more than is valid: its bounds, and those in words."""
+    bounds = {
+        "global_scale": (_LEAST_FLOAT32, FLOAT32.max_value, "be positive and finite"),
+        "importance": (0, FLOAT32.max_value, "hold finite numbers that are not negative"),
+    }
+    if isinstance(scheme, Scheme) and scheme.is_integer and scheme.bits == 4:
+        bounds["zero_points"] = (*scheme.code_range, f"hold integers that fit {scheme.element}")
+    return bounds
+
+
+def checks_of(target: Target, scheme: Any, given: Mapping[str, Operand]) -> list[Launch]:
+    """The launches that refuse a bad value in the named inputs.
+
+    A check makes the host wait for a device, which no CUDA graph can. Servers quantize to NVFP4
+    inside such graphs, so on a device a bad global scale gives NaN scales instead.
+    """
+    return [
+        range_check(target, given[name], least, greatest)
+        for name, (least, greatest, _) in _bounds(scheme).items()
+        if name in given and given[name].layout.size
+        if not (target.is_device and name == "global_scale")
+    ]
+
+
+def refusal_of(scheme: Any, given: Mapping[str, NDArray[Any]]) -> ValueError:
+    for name, (least, greatest, rule) in _bounds(scheme).items():
+        with np.errstate(all="ignore"):
+            values = np.asarray(given.get(name, ())).astype(np.float32)
+        if (bad := ~((values >= least) & (values <= greatest))).any():
+            return ValueError(f"{name} must {rule}, but holds {given[name][bad][0]}")
+    return ValueError("an input changed during the call")
 
 
 def _spread(operand: Operand, shape: tuple[int, ...]) -> Operand:

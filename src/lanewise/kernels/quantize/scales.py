@@ -24,7 +24,6 @@ from lanewise.lang import (
     clamp,
     constant,
     isfinite,
-    isnan,
     maximum,
     minimum,
     where,
@@ -136,10 +135,14 @@ class BlockMeasure(BitReducer[State]):
         """The results. `shared` holds the global scale, if the scheme has one."""
         raise NotImplementedError
 
-    def _stored_scale(self, scale: Lanes, is_zero: Lanes, is_finite: Lanes) -> Lanes:
+    def rounded_scale(self, scale: Lanes) -> Lanes:
+        """A float32 as the nearest positive finite scale."""
         format = self.scheme.scale_format
         least = math.ldexp(1, 1 - format.bias - format.fraction_bits)
-        stored = encode(where(is_zero, 1, clamp(scale, least, format.max_value)), format)
+        return encode(clamp(scale, least, format.max_value), format)
+
+    def _stored_scale(self, scale: Lanes, is_zero: Lanes, is_finite: Lanes) -> Lanes:
+        format, stored = self.scheme.scale_format, self.rounded_scale(where(is_zero, 1, scale))
         bits = where(is_finite, stored.view(stored.type.unsigned), nan_code(format))
         return bits.view(stored.type)
 
@@ -171,7 +174,7 @@ class SymmetricMeasure(BlockMeasure[Magnitude]):
             scale = greatest / FORMATS[scheme.element].max_value
         for global_scale in shared:
             scale = global_scale * scale
-            is_finite &= ~isnan(scale)
+            is_finite &= (global_scale > 0) & isfinite(global_scale)
         stored = self._stored_scale(scale, greatest == 0, is_finite)
         if not scheme.measures_zero_points:
             return (stored,)
@@ -203,10 +206,15 @@ class AsymmetricMeasure(BlockMeasure[Ends]):
 
     def conclude(self, state: Ends, shared: tuple[Lanes, ...]) -> tuple[Lanes, ...]:
         greatest, least = map(self.value_of, self.merge(state, self.identity()))
+        return self.fit(greatest, least)
+
+    def fit(self, greatest: Lanes, least: Lanes, overhang: float = 0) -> tuple[Lanes, Lanes]:
+        """The scale and zero point of a range `overhang` steps longer than the codes reach."""
         least_code, greatest_code = self.scheme.code_range
         is_finite, spread = isfinite(greatest) & isfinite(least), greatest - least
-        stored = self._stored_scale(spread / (greatest_code - least_code), spread == 0, is_finite)
-        exact = least_code - least / decode(stored, self.scheme.scale_format)
+        steps = greatest_code - least_code + overhang
+        stored = self._stored_scale(spread / steps, spread == 0, is_finite)
+        exact = (least_code - overhang / 2) - least / decode(stored, self.scheme.scale_format)
         within = clamp(where(is_finite, exact, 0), least_code, greatest_code)
         zero_point = round_for_truncation(within, "nearest_even").to(I32)
         return stored, self._stored_zero_point(zero_point, is_finite)

@@ -65,12 +65,15 @@ def measured_graph(call: LazyCall, description: MeasuredBlock, x: Any, *inputs: 
         return [*block_graph(call, Block(description.encoder), x, *parts.values()), *parts.values()]
 
     chunks = _cut_at(x.chunks, x.shape, block, scheme)
-    shared = [_single(part, x.ndim) for part in parts.values()]
-    codes, *per_block = call.dtypes[: len(call.dtypes) - len(shared)]
+    others = {name: _single(part, x.ndim) for name, part in parts.items()}
+    if "importance" in given:
+        others["importance"] = rechunked(given["importance"], chunks[-1:])
+    codes, *per_block = call.dtypes[: len(call.dtypes) - len(parts)]
     results = [(codes, _code_chunks(chunks, scheme))]
     results += [(dtype, _block_chunks(chunks, block)) for dtype in per_block]
-    function = partial(run_chunk, replace(description, given=tuple(parts)), ())
-    return [*call.map_blocks(function, [rechunked(x, chunks), *shared], results), *parts.values()]
+    function = partial(run_chunk, replace(description, given=tuple(others)), ())
+    arrays = [rechunked(x, chunks), *others.values()]
+    return [*call.map_blocks(function, arrays, results), *parts.values()]
 
 
 def _convert(whole: Block, *chunks: Any, block_info: Any = None) -> Any:
