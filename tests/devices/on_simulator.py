@@ -63,7 +63,7 @@ def test_every_kind_of_kernel(family):
 def test_every_config_of_the_window_strategies():
     variants.test_window_variants_with_bodies_on_load_and_store("cuda")
     variants.test_window_variants_keep_the_order_and_fall_back("cuda", lw.l2_pool, {})
-    variants.test_teams_keep_the_order_of_one_axis_and_of_three("cuda")
+    variants.test_subgroups_keep_the_order_of_one_axis_and_of_three("cuda")
 
 
 @pytest.mark.parametrize("stored", STORAGE.values(), ids=STORAGE)

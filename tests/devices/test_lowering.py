@@ -108,7 +108,7 @@ def test_kernels_bound_by_memory_move_16_bytes_at_once_and_spill_nothing(large, 
     assert " 0 bytes spill stores" in ptxas(ptx, "sm_90")
 
 
-def test_a_team_starts_a_column_of_loads_together_and_spills_nothing(ptxas):
+def test_a_subgroup_starts_a_column_of_loads_together_and_spills_nothing(ptxas):
     pooling = case(lw.avg_pool, lw.Spec((256, 2048, 7, 7), "float32"), size="global")
     ((_, ptx),) = binaries([pooling], "cuda")
     assert b"bar.sync" in ptx

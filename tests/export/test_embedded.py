@@ -16,7 +16,7 @@ from lanewise.cli import main
 from lanewise.export import export
 from lanewise.export.emulation import MissingTool, emulator_for
 from lanewise.export.emulation.base import EmulatorFault, GuestFault
-from lanewise.targets.export_only import EMBEDDED_TARGETS
+from lanewise.targets.embedded import EMBEDDED_TARGETS
 
 HERE = Path(__file__).parent
 POOL = {"size": 2, "channels_last": True}

@@ -88,7 +88,7 @@ def test_an_int32_sum_counts_each_element_once(target):
         expected = np.asarray(x.sum(axes, dtype=np.int64))
         variants |= assert_every_config(target, Reduce(IntegerSum(INT64, I64), axes), [x], expected)
     if target in DEFAULT_TARGET and target != "scalar":
-        assert variants == set(typing.get_args(ReduceVariant)) - {"teams"}
+        assert variants == set(typing.get_args(ReduceVariant)) - {"subgroups"}
 
 
 @EACH_TARGET
@@ -225,12 +225,12 @@ def test_window_variants_keep_the_order_and_fall_back(target, pool, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sycl", "cuda"])
-def test_teams_keep_the_order_of_one_axis_and_of_three(target):
-    """The signal takes several turns of a team. The volume's channels interleave the teams."""
+def test_subgroups_keep_the_order_of_one_axis_and_of_three(target):
+    """The signal takes several turns of a subgroup. The volume's channels interleave them."""
     signal, volume = noise((1, 2, 2500), "float32"), noise((1, 3, 33, 5, 3), "float32")
     variants = assert_operator(target, lw.avg_pool, signal, size="global")
     variants |= assert_operator(target, lw.sum_pool, volume, size="global", channels_last=True)
-    assert {"teams", "column_teams"} <= variants
+    assert {"subgroups", "column_subgroups"} <= variants
 
 
 @EACH_TARGET

@@ -19,7 +19,7 @@ from lanewise.cli.saving import output_files
 from lanewise.peers import PEERS, Choice
 from lanewise.runtime.selection import target_named
 from lanewise.targets import TARGETS
-from lanewise.targets.export_only import EMBEDDED_TARGETS
+from lanewise.targets.embedded import EMBEDDED_TARGETS
 from lanewise.testing.definition.cases import CHECKS
 from lanewise.testing.judging.standard import WAIVERS, parse_waivers
 from lanewise.testing.reports import terminal

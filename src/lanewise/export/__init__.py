@@ -13,10 +13,14 @@ from lanewise.export.blocks import block_functions, has_blocks
 from lanewise.export.flat import map_functions, reduce_functions, sample_functions
 from lanewise.export.function import MAX_ELEMENTS, MAX_ELEMENTS_32_BIT, CFunction, CParameter
 from lanewise.export.fused import fused_functions
-from lanewise.export.global_windows import TYPICAL_EXTENT, global_window_functions
 from lanewise.export.header import header
 from lanewise.export.recipe import Recipe, fixable_options, summary
-from lanewise.export.windows import shaped_window_function, window_functions
+from lanewise.export.windows import (
+    TYPICAL_EXTENT,
+    global_window_functions,
+    shaped_window_function,
+    window_functions,
+)
 from lanewise.formats import Format, format_of
 from lanewise.kernels.descriptions import Map, Reduce, Sample, Window
 from lanewise.kernels.layout import Layout
@@ -25,8 +29,7 @@ from lanewise.ops.declaration import Declaration
 from lanewise.ops.fusion.parameters import parameters_of
 from lanewise.ops.registry import OPERATORS
 from lanewise.targets import TARGETS, CpuTarget
-from lanewise.targets.embedded import EmbeddedTarget
-from lanewise.targets.export_only import EMBEDDED_TARGETS
+from lanewise.targets.embedded import EMBEDDED_TARGETS, EmbeddedTarget
 
 _FUNCTIONS: dict[type, Callable[[Recipe, Any], list[CFunction]]] = {
     Map: map_functions,

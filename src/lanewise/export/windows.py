@@ -1,9 +1,12 @@
-"""The C functions of the poolings: the window is built in, and the extents come with each call."""
+"""The C functions of the poolings, whose extents come with each call.
+
+The window is built in, unless it is global: then it has the extents of each call too.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,10 +24,12 @@ from lanewise.export.recipe import Recipe
 from lanewise.kernels.descriptions import Window
 from lanewise.kernels.geometry import Geometry, WindowAxis
 from lanewise.kernels.layout import Address, Layout, Operand
+from lanewise.kernels.pooling.floats import FloatSum, float_reducers
+from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules.window.axes import ResultAxis, bind_window
 from lanewise.kernels.schedules.window.call import WindowConfig
 from lanewise.kernels.schedules.window.single import OneWindow
-from lanewise.lang import I64, Lanes, Pointer, constant, when
+from lanewise.lang import I64, MASK, Lanes, Pointer, constant, when
 from lanewise.targets import CpuTarget
 
 # A kernel whose lanes are channels needs a whole tile of them. The last one serves any number.
@@ -37,14 +42,14 @@ _UNROLLED_CELLS_FOR_SIZE = 9
 
 def window_functions(recipe: Recipe, description: Window) -> list[CFunction]:
     refusals = "Extents that leave no output, or a window with no real cell, are refused."
-    return Pooling(recipe, description).functions(refusals)
+    return _Pooling(recipe, description).functions(refusals)
 
 
 def shaped_window_function(
     name: str, about: str, target: CpuTarget, description: Window, x: Layout
 ) -> CFunction:
     """A pooling of one shape. Only then can its windows be adaptive."""
-    outputs, schedule = description.outputs(x), window_schedule_of(description, x, target)
+    outputs, schedule = description.outputs(x), _schedule_of(description, x, target)
 
     def body(*pointers: Pointer) -> None:
         source, *results = (
@@ -63,14 +68,14 @@ def shaped_window_function(
     return CFunction(name, f"{about}. x is {x_shape}, and results are {y_shape}.", parameters, body)
 
 
-def window_schedule_of(description: Window, x: Layout, target: CpuTarget) -> Any:
+def _schedule_of(description: Window, x: Layout, target: CpuTarget) -> Any:
     """It has one launch, where the reduction that a global pooling may become has several."""
     layouts = x, *description.outputs(x)
     source, *results = (Operand(Address(number), each) for number, each in enumerate(layouts))
     return description.window_schedule(target, [source], results)
 
 
-def run_first_that_fits(
+def _run_first_that_fits(
     kernels: Iterable[Any], channels: Lanes, run: Callable[[Any], None]
 ) -> None:
     for kernel in kernels:
@@ -107,7 +112,7 @@ def _has_edges(description: Window) -> bool:
     )
 
 
-class Pooling:
+class _Pooling:
     """Traces the functions that take their extents as arguments."""
 
     def __init__(self, recipe: Recipe, description: Window) -> None:
@@ -168,7 +173,7 @@ class Pooling:
         self, run: Callable[[Any], None], channels: Lanes, space: Sequence[Lanes]
     ) -> None:
         """Traces the choice of a kernel, and calls `run` to trace each that may be chosen."""
-        run_first_that_fits(map(self._kernel_for, _TYPICAL_CHANNELS), channels, run)
+        _run_first_that_fits(map(self._kernel_for, _TYPICAL_CHANNELS), channels, run)
 
     def _kernel_for(self, channels: int) -> Any:
         description, target = self.description, self.recipe.target
@@ -195,3 +200,55 @@ class Pooling:
 
     def in_memory_order(self, extents: Sequence[Any]) -> list[Any]:
         return [extents[self.order.index(axis)] for axis in range(len(extents))]
+
+
+TYPICAL_EXTENT = 16
+"""The kernels are chosen for an input that has this extent along every axis."""
+# A sum of this many 8-bit integers still fits 32 bits.
+_MOST_CELLS = 2**24 - 1
+
+
+def global_window_functions(recipe: Recipe, description: Window) -> list[CFunction]:
+    pooling = _GlobalPooling(recipe, description)
+    if any(window.padding != (0, 0) for window in pooling.windows):
+        raise ValueError("size='global' with padding needs --shape")
+    return pooling.functions(f"A window of no cells or of more than {_MOST_CELLS} is refused.")
+
+
+class _GlobalPooling(_Pooling):
+    def checked_geometry(self, space: Sequence[Lanes]) -> list[Geometry[Any]]:
+        check_extents(space)
+        cells = math.prod(space[1:], start=space[0])
+        end_if((cells == 0) | (cells > _MOST_CELLS))
+        sizes: Sequence[Any] = space
+        return [Geometry(size, constant(1, I64), size, 1, 1, 0, 0) for size in sizes]
+
+    def run_kernel(
+        self, run: Callable[[Any], None], channels: Lanes, space: Sequence[Lanes]
+    ) -> None:
+        for condition, reducer in self._reducers(space):
+            holds = constant(condition, MASK)
+            with when(holds):
+                _run_first_that_fits(self._kernels(reducer), channels, run)
+            end_if(holds, DONE)
+
+    def _reducers(self, space: Sequence[Lanes]) -> Iterable[tuple[Any, Reducer[Any]]]:
+        """As `float_reducers` gives them."""
+        typical = self.description.reducer
+        if isinstance(typical, FloatSum):
+            # The extents decide how floats are summed, and so decide the bits.
+            return float_reducers(typical.format, typical.statistic, space, typical.result)
+        # The others are exact, so the one that has room for the largest window serves them all.
+        shape = [1] * (len(self.order) - 1) + [_MOST_CELLS]
+        largest = self.recipe.describe(*self.in_memory_order(shape))
+        assert isinstance(largest, Window)
+        return [(True, largest.reducer)]
+
+    def _kernels(self, reducer: Reducer[Any]) -> Iterator[Any]:
+        """Each loops over the taps, so it takes a window of any size."""
+        target, (x,) = self.recipe.target, self.recipe.inputs([TYPICAL_EXTENT] * len(self.order))
+        schedule = _schedule_of(replace(self.description, reducer=reducer), x, target)
+        if not target.optimises_size:
+            best = schedule.choose(any_channels=True)
+            yield schedule.kernel(replace(best, unroll=1, unrolls_taps=False))
+        yield schedule.kernel(WindowConfig(OneWindow.variant, tile=1))

@@ -25,11 +25,26 @@ from lanewise.lang.functions import (
     trailing_zeros,
     where,
 )
-from lanewise.lang.lanes import Lanes, constant
+from lanewise.lang.lanes import (
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    MASK,
+    U8,
+    U16,
+    U32,
+    U64,
+    Lanes,
+    Type,
+    constant,
+)
 from lanewise.lang.memory import Pointer, fence_streams, group_buffer, stack_buffer, table
 from lanewise.lang.narrowing import can_narrow, narrowed
 from lanewise.lang.trace import Dialect, Module, dialect
-from lanewise.lang.types import F16, F32, F64, I8, I16, I32, I64, MASK, U8, U16, U32, U64, Type
 
 __all__ = [
     "F16", "F32", "F64", "I8", "I16", "I32", "I64", "MASK", "U8", "U16", "U32", "U64",

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lanewise.lang.lanes import Lanes, Operand, constant
+from lanewise.lang.lanes import I64, MASK, Lanes, Operand, Type, constant
 from lanewise.lang.memory import Pointer
 from lanewise.lang.trace import Module, assign, current, emit
-from lanewise.lang.types import I64, MASK, Type
 
 Value = Lanes | Pointer
 

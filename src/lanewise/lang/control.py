@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lanewise.lang.lanes import Lanes, Operand, alike, constant
+from lanewise.lang.lanes import I64, MASK, Lanes, Operand, alike, constant
 from lanewise.lang.trace import assign, current, emit, reserve
-from lanewise.lang.types import I64, MASK
 
 # The odds that `__builtin_expect` gives. Its intrinsic needs a pass that kernels do not get.
 _RARELY = ', !prof !{!"branch_weights", !"expected", i32 1, i32 2000}'

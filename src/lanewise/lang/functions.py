@@ -7,9 +7,19 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from lanewise.lang.lanes import Lanes, Operand, alike, constant, each, intrinsic, lane_numbers
+from lanewise.lang.lanes import (
+    MASK,
+    U64,
+    Lanes,
+    Operand,
+    Type,
+    alike,
+    constant,
+    each,
+    intrinsic,
+    lane_numbers,
+)
 from lanewise.lang.trace import assign, dialect
-from lanewise.lang.types import MASK, U64, Type
 
 
 def where(mask: Lanes, chosen: Operand, other: Operand) -> Lanes:

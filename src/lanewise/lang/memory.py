@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 from lanewise.lang.control import Variable, otherwise, when
 from lanewise.lang.functions import concatenate
-from lanewise.lang.lanes import Lanes, Operand, constant
+from lanewise.lang.lanes import I64, Lanes, Operand, Type, constant
 from lanewise.lang.trace import assign, current, dialect, emit, reserve
-from lanewise.lang.types import I64, Type
 
 
 @dataclass(frozen=True, eq=False)

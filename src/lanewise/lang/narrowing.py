@@ -7,9 +7,8 @@ clamped first. x86 gives the least int32 for it, which a pack then takes to the 
 from __future__ import annotations
 
 from lanewise.lang.functions import concatenate
-from lanewise.lang.lanes import Lanes
+from lanewise.lang.lanes import F32, I16, I32, Lanes, Type
 from lanewise.lang.trace import assign, dialect
-from lanewise.lang.types import F32, I16, I32, Type
 
 # By the bytes of a vector. AVX-512's last arguments mean all lanes, and the current rounding mode.
 _CONVERSIONS = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lanewise.peers.base import Implementation, NotInstalled
-from lanewise.targets.export_only import EMBEDDED_TARGETS
+from lanewise.targets.embedded import EMBEDDED_TARGETS
 
 # Each peer's adapter is the module of its name in `libraries`. The values are what it imports.
 PEERS: dict[str, tuple[str, ...]] = {

@@ -1,10 +1,13 @@
-"""Calls into Windows itself. Only Windows imports this module."""
+"""Calls into Windows: for code pages and for who may change a file. Only Windows imports this."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from ctypes import byref, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 assert sys.platform == "win32"
@@ -54,3 +57,79 @@ class CodePages:
 @cache
 def load(library: str) -> Any:
     return ctypes.WinDLL(library, use_last_error=True)
+
+
+# The system and the administrators can do anything anyway. The other two stand for the owner.
+_TRUSTED = ("S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4")
+# These name sandboxed applications, which get no more access than the user who runs them has.
+_APPLICATIONS = "S-1-15-"
+
+_FILE_OBJECT = 1
+_OWNER_AND_ACCESS_LIST = 0x1 | 0x4
+_DENYING_ENTRY = 1
+# Writing, appending, deleting a child, changing the list or the owner, and the generic rights.
+_CHANGING_RIGHTS = 0x2 | 0x4 | 0x40 | 0x4_0000 | 0x8_0000 | 0x1000_0000 | 0x4000_0000
+_PROCESS_TOKEN, _TOKEN_USER = c_void_p(-4), 1
+
+
+class _AccessList(ctypes.Structure):
+    _fields_ = (
+        ("revision", ctypes.c_uint16),
+        ("size", ctypes.c_uint16),
+        ("count", ctypes.c_uint16),
+    )
+
+
+class _AccessEntry(ctypes.Structure):
+    """The identifier of a user or group follows these fields."""
+
+    _fields_ = (
+        ("kind", ctypes.c_uint8),
+        ("flags", ctypes.c_uint8),
+        ("size", ctypes.c_uint16),
+        ("rights", ctypes.c_uint32),
+    )
+
+
+def is_mine_and_is_shared(path: Path) -> tuple[bool, bool]:
+    """Whether this user or the system owns it, and whether any other user may change it."""
+    owner, access_list, descriptor = c_void_p(), c_void_p(), c_void_p()
+    parts = byref(owner), None, byref(access_list), None, byref(descriptor)
+    read_security = load("advapi32").GetNamedSecurityInfoW
+    if error := read_security(str(path), _FILE_OBJECT, _OWNER_AND_ACCESS_LIST, *parts):
+        raise ctypes.WinError(error)
+    try:
+        # With no list at all, as on a FAT disk, everyone may do everything.
+        is_shared = not access_list or not all(map(_is_trusted, _writers(access_list)))
+        return _is_trusted(_text_of(owner)), is_shared
+    finally:
+        load("kernel32").LocalFree(descriptor)
+
+
+def _writers(access_list: c_void_p) -> Iterator[str]:
+    for number in range(_AccessList.from_address(access_list.value or 0).count):
+        entry = ctypes.pointer(_AccessEntry())
+        call("GetAce", access_list, number, byref(entry), library="advapi32")
+        if entry.contents.kind != _DENYING_ENTRY and (entry.contents.rights & _CHANGING_RIGHTS):
+            yield _text_of(byref(entry.contents, ctypes.sizeof(_AccessEntry)))
+
+
+def _is_trusted(account: str) -> bool:
+    return account in (_this_user(), *_TRUSTED) or account.startswith(_APPLICATIONS)
+
+
+@cache
+def _this_user() -> str:
+    answer, length = (c_void_p * 32)(), ctypes.c_uint32()
+    arguments = _PROCESS_TOKEN, _TOKEN_USER, answer, ctypes.sizeof(answer), byref(length)
+    call("GetTokenInformation", *arguments, library="advapi32")
+    return _text_of(c_void_p(answer[0]))
+
+
+def _text_of(identifier: object) -> str:
+    text = ctypes.c_wchar_p()
+    call("ConvertSidToStringSidW", identifier, byref(text), library="advapi32")
+    try:
+        return text.value or ""
+    finally:
+        load("kernel32").LocalFree(text)

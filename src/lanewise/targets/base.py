@@ -35,11 +35,8 @@ class Target(Dialect):
     cpu: str = ""
     features: tuple[str, ...] = ()
     tuning: Tuning = field(default_factory=Tuning)
-
-    @property
-    def is_device(self) -> bool:
-        """Whether it runs a thread for each item of work, as a GPU does."""
-        return self.scalar_lanes
+    is_device: bool = False
+    """It runs a thread for each item of work, as a GPU does."""
 
     def __repr__(self) -> str:
         return self.name

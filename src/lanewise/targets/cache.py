@@ -18,7 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
-from lanewise.system.privacy import require_private
+from lanewise.system.filesystem import require_private
 
 # Entries are spread over 256 subfolders by the first byte of their key. Each subfolder has its own
 # share of the bound, so a write has to look at only a few files.

@@ -40,6 +40,7 @@ CUDA = CudaTarget(
     triple="nvptx64-nvidia-cuda",
     cpu="sm_75",
     vector_bytes=16,
+    is_device=True,
     scalar_lanes=True,
     converts_half=True,
     fuses=True,

@@ -1,4 +1,7 @@
-"""What the targets share that code is exported for, and that Lanewise itself never runs on."""
+"""The targets that code is only exported for: 32-bit Arm, RISC-V and WebAssembly.
+
+Only `export` and `check` know them, so `import lanewise` does not load this module.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any, Self
 import llvmlite.binding as llvm
 
 from lanewise.lang import U32, Lanes, constant, when
+from lanewise.lang.calls import call
 from lanewise.targets.cpu import CpuTarget
 from lanewise.targets.tuning import BlockTuning, MapTuning, ReduceTuning, Tuning, WindowTuning
 
@@ -97,3 +101,105 @@ class EmbeddedTarget(CpuTarget):
         yield
         with when(differs, rare=True):
             self.write_float_control(saved)
+
+
+# FPSCR's bits for the other half precision, default NaNs, flush-to-zero and the rounding.
+_FPSCR_MODE_BITS = 0x07C00000
+
+
+class Arm32Target(EmbeddedTarget):
+    def read_float_control(self) -> Lanes:
+        return call("llvm.arm.get.fpscr", result=U32)
+
+    def write_float_control(self, value: Lanes) -> None:
+        call("llvm.arm.set.fpscr", value)
+
+
+# LLVM reads a triple by position. With no vendor it would miss "hf", and use the soft-float ABI.
+CORTEX_M4 = Arm32Target(
+    name="cortex-m4",
+    triple="thumbv7em-unknown-none-eabihf",
+    cpu="cortex-m4",
+    abi="-mfloat-abi=hard -mfpu=fpv4-sp-d16",
+    vector_bytes=0,
+    mode_bits=_FPSCR_MODE_BITS,
+)
+CORTEX_M55 = replace(
+    CORTEX_M4,
+    name="cortex-m55",
+    triple="thumbv8.1m.main-unknown-none-eabihf",
+    cpu="cortex-m55",
+    abi="-mfloat-abi=hard",
+    vector_bytes=16,
+    # Without this feature LLVM still uses Helium for integers, and to move floats.
+    flushing_unit="mve.fp",
+    quiets_before_extremum=True,
+)
+ARMV7 = replace(
+    CORTEX_M4,
+    name="armv7",
+    triple="armv7a-unknown-linux-gnueabihf",
+    cpu="generic",
+    features=("vfp3", "neon"),
+    abi="-mfloat-abi=hard -mfpu=neon",
+    relocation="pic",
+    vector_bytes=16,
+    flushing_unit="neon",
+)
+
+
+# LLVM numbers the roundings as C's FLT_ROUNDS does.
+_TO_NEAREST = 1
+
+
+class RiscvTarget(EmbeddedTarget):
+    """RISC-V never flushes subnormals, so the rounding is the whole mode."""
+
+    def read_float_control(self) -> Lanes:
+        return call("llvm.get.rounding", result=U32) ^ _TO_NEAREST
+
+    def write_float_control(self, value: Lanes) -> None:
+        call("llvm.set.rounding", value ^ _TO_NEAREST)
+
+
+RV32 = RiscvTarget(
+    name="rv32",
+    triple="riscv32-unknown-elf",
+    cpu="generic-rv32",
+    features=("m", "c"),
+    abi="-march=rv32imc -mabi=ilp32",
+    llvm_abi="ilp32",
+    vector_bytes=0,
+)
+# The code sets the vector length to 128 bits itself. Every core with V has at least that many.
+RV64V = RiscvTarget(
+    name="rv64v",
+    triple="riscv64-unknown-linux-gnu",
+    cpu="generic-rv64",
+    features=("m", "a", "f", "d", "c", "v"),
+    abi="-march=rv64gcv -mabi=lp64d",
+    llvm_abi="lp64d",
+    relocation="pic",
+    pointer_bits=64,
+    buffer_alignment=16,
+    vector_bytes=16,
+    converts_int64=True,
+    fuses=True,
+    mode_bits=0b111,
+)
+
+
+WASM32 = EmbeddedTarget(
+    name="wasm32",
+    triple="wasm32-unknown-unknown",
+    cpu="mvp",
+    features=("simd128", "sign-ext", "nontrapping-fptoint", "bulk-memory"),
+    abi="--target=wasm32 -msimd128",
+    buffer_alignment=16,
+    vector_bytes=16,
+)
+
+
+EMBEDDED_TARGETS: dict[str, EmbeddedTarget] = {
+    target.name: target for target in (CORTEX_M4, CORTEX_M55, ARMV7, RV32, RV64V, WASM32)
+}

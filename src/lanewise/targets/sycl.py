@@ -98,6 +98,7 @@ SYCL = SyclTarget(
     name="sycl",
     triple="spirv64-unknown-unknown",
     vector_bytes=16,
+    is_device=True,
     scalar_lanes=True,
     freezes_truncations=True,
     array_space=1,

@@ -141,10 +141,10 @@ class WindowTuning(NamedTuple):
     """A device thread unrolls its windows if they have at most this many elements in all."""
     device_patch_windows: int = 8
     """A device thread takes up to this many neighbouring windows, and finds their place once."""
-    device_team_cells: int = 128
-    """If there are too few to fill a device, windows of this many cells each get a team."""
-    device_team_width: int = 7
-    """With fewer columns than this, a team's loads would leave much of each sector unused."""
+    device_subgroup_cells: int = 128
+    """If there are too few to fill a device, windows of this many cells each get a subgroup."""
+    device_subgroup_width: int = 7
+    """With fewer columns than this, a subgroup's loads would leave much of each sector unused."""
     device_split_rows: int = 128
     device_few_columns: int = 1 << 15
     """Columns that long are worth a launch of their own, if there are at most this many."""
@@ -176,7 +176,7 @@ class BlockTuning(NamedTuple):
     cached_bytes: int = 2 * MIB
     """A strip larger than this would leave the cache before it was read again."""
     device_block_bytes: int = 1 * KIB
-    """A device thread measures a block of up to this size alone. A team takes a larger one."""
+    """A device thread measures a block of up to this size alone. A subgroup takes a larger one."""
     grain: int = 4096
     """How many elements make an item of work on a CPU. It is a power of two."""
     prefetch_bytes: int = 2 * KIB

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lanewise.export.emulation.base import Emulator, MissingTool
 from lanewise.export.emulation.qemu import Qemu
 from lanewise.export.emulation.wasm import Wasmtime
-from lanewise.targets.export_only import EMBEDDED_TARGETS
+from lanewise.targets.embedded import EMBEDDED_TARGETS
 
 
 def emulator_for(target: str) -> Emulator:

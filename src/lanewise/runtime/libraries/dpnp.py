@@ -9,7 +9,7 @@ import dpnp
 from lanewise.formats import format_of
 from lanewise.kernels.layout import Layout
 from lanewise.runtime.libraries import Library
-from lanewise.runtime.sycl.devices import devices, queue_of
+from lanewise.runtime.sycl import devices, queue_of
 from lanewise.runtime.view import View
 
 

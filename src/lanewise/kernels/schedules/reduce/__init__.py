@@ -16,11 +16,13 @@ from lanewise.kernels.schedules.reduce.across import ColumnBlocks, Columns
 from lanewise.kernels.schedules.reduce.along import Channels, LongRows, ShortRows
 from lanewise.kernels.schedules.reduce.kernel import EVEN, ReduceArguments, ReduceKernel
 from lanewise.kernels.schedules.reduce.stage import Stage
-from lanewise.kernels.schedules.reduce.teams import TeamArguments, Teams
+from lanewise.kernels.schedules.reduce.subgroups import SubgroupArguments, Subgroups
 from lanewise.targets import Target
 from lanewise.targets.grid import GROUP, count_items
 
-ReduceVariant = Literal["long_rows", "short_rows", "channels", "teams", "columns", "column_blocks"]
+ReduceVariant = Literal[
+    "long_rows", "short_rows", "channels", "subgroups", "columns", "column_blocks"
+]
 """Each is explained by the kernel class of that name."""
 
 
@@ -38,7 +40,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
     def __init__(self, target: Target, stage: Stage) -> None:
         assert stage.reducer.order == "any", "a reduction merges elements in any order"
         if target.is_device and stage.reducer.fallback is not None:
-            # A team cannot branch to a fallback, since all its threads must reach each barrier.
+            # A subgroup cannot branch to a fallback, since all its threads must reach each barrier.
             stage = replace(stage, reducer=stage.reducer.fallback)
         self._target, self._tuning, self._stage = target, target.tuning.reduce, stage
         sizes = [layout.format.size for layout in stage.layouts[: stage.sources]]
@@ -64,7 +66,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         preferred: list[ReduceVariant] = ["channels", "column_blocks", "columns"]
         size = stage.results * stage.length * self._element_size
         if self._is_row_major():
-            preferred = ["short_rows", "long_rows", "teams"]
+            preferred = ["short_rows", "long_rows", "subgroups"]
         elif stage.length <= self._tuning.rows_per_visit:
             preferred = ["columns"]
         elif size <= self._tuning.cached_bytes and stage.length <= self._tuning.cached_rows:
@@ -84,7 +86,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             return [self._launch(config, self._stage)]
         # Neighbouring threads of a device should read neighbouring rows.
         interleaved = self._target.is_device and config.variant == "columns"
-        adjacent = config.variant in ("long_rows", "teams")
+        adjacent = config.variant in ("long_rows", "subgroups")
         first, second = self._stage.cut(config.parts, interleaved, parts_adjacent=adjacent)
         rest = ReduceSchedule(self._target, second)
         return [self._launch(config, first), *rest.launches(rest.choose())]
@@ -93,13 +95,13 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         stage, tuning = stage or self._stage, self._tuning
         variant, tile, reducer = config.variant, config.tile, stage.reducer
         kept, reduced = _at_least_one(stage.kept, stage), _at_least_one(stage.reduced, stage)
-        lanes = reduced[-1] if variant in ("long_rows", "short_rows", "teams") else kept[-1]
+        lanes = reduced[-1] if variant in ("long_rows", "short_rows", "subgroups") else kept[-1]
         sources = [
             Access.of(stage.layouts[number], lanes.strides[number], steps=(0, 1))
             for number in range(stage.sources)
         ]
         # One result at a time is stored in the same way, whatever the stride to the next.
-        one_result = variant in ("long_rows", "teams")
+        one_result = variant in ("long_rows", "subgroups")
         results = tuple(
             Access.of(layout, layout.format.size if one_result else stride)
             for layout, stride in [*zip(stage.layouts, kept[-1].strides, strict=True)][
@@ -118,8 +120,8 @@ class ReduceSchedule(Schedule[ReduceConfig]):
                 return Channels(*common, lanes.extent, self._tiles_per_step(tile))
             case "short_rows":
                 return ShortRows(*common, self._rows_together(tile), -(-lanes.extent // tile))
-            case "teams":
-                return Teams(*common, tuning.loads_in_flight)
+            case "subgroups":
+                return Subgroups(*common, tuning.loads_in_flight)
             case "columns":
                 return Columns(*common, aligns)
             case "column_blocks":
@@ -139,12 +141,12 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         arguments = arguments._replace(uneven=stage.uneven)
         extents = [loop.extent for loop in kept]
         cost = stage.results * max(stage.length, 1) * self._element_size
-        if isinstance(kernel, Teams):
-            # A team is as large as it can be while each of its threads has a full turn of loads.
+        if isinstance(kernel, Subgroups):
+            # A subgroup is the largest in which each thread still has a full turn of loads.
             turns = reduced[-1].extent // (kernel.tile * kernel.loads_in_flight)
-            team = min(power_of_two(turns), GROUP)
-            in_teams = TeamArguments(arguments, team.bit_length() - 1)
-            return Launch(kernel, in_teams, stage.results * team, cost, stage.scratch)
+            subgroup = min(power_of_two(turns), GROUP)
+            in_subgroups = SubgroupArguments(arguments, subgroup.bit_length() - 1)
+            return Launch(kernel, in_subgroups, stage.results * subgroup, cost, stage.scratch)
         if isinstance(kernel, LongRows | Channels):
             items = stage.results // (kernel.channels if isinstance(kernel, Channels) else 1)
         else:
@@ -157,7 +159,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         stage = self._stage
         has_rows = bool(stage.reduced) and stage.length > 0
         if self._target.is_device:
-            return ["columns", "teams"] if has_rows else ["columns"]
+            return ["columns", "subgroups"] if has_rows else ["columns"]
         legal: dict[ReduceVariant, bool] = {
             "columns": True,
             "column_blocks": has_rows and bool(stage.kept),
@@ -217,7 +219,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             while tile * self._tiles_per_step(tile) > channels * pixels:
                 tile //= 2
             return tile
-        is_along = variant in ("long_rows", "short_rows", "teams")
+        is_along = variant in ("long_rows", "short_rows", "subgroups")
         lanes = _at_least_one(stage.reduced if is_along else stage.kept, stage)[-1]
         is_short = is_along and lanes.extent < tuning.short_row_vectors * vector
         if not self._is_dense(lanes):
@@ -235,7 +237,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         """Enough parts to keep every thread busy and to hear Ctrl-C, and none too small."""
         stage, tuning = self._stage, self._tuning
         result_bytes = stage.length * self._element_size
-        if variant == "teams":
+        if variant == "subgroups":
             # A part is one group's work, and at least two turns of its loads.
             least = 2 * GROUP * tuning.loads_in_flight * self._target.vector_bytes
             parts = min(tuning.device_threads // (GROUP * stage.results), result_bytes // least)

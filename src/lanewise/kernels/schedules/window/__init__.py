@@ -34,10 +34,13 @@ def strategies_for(target: Target) -> tuple[type[Strategy], ...]:
         return Pixels, AdjacentChannels, SmallPlanes, PackedPlanes, Planes, Rows, OneWindow
     # A program that uses no device starts sooner without these.
     with IMPORT_LOCK:
-        from lanewise.kernels.schedules.window.device import ThreadPerTile, ThreadPerWindow
-        from lanewise.kernels.schedules.window.patches import ThreadPerPatch
-        from lanewise.kernels.schedules.window.teams import ColumnTeams, WindowTeams
-    return ColumnTeams, WindowTeams, ThreadPerTile, ThreadPerPatch, ThreadPerWindow
+        from lanewise.kernels.schedules.window.device import (
+            ThreadPerPatch,
+            ThreadPerTile,
+            ThreadPerWindow,
+        )
+        from lanewise.kernels.schedules.window.subgroups import ColumnSubgroups, WindowSubgroups
+    return ColumnSubgroups, WindowSubgroups, ThreadPerTile, ThreadPerPatch, ThreadPerWindow
 
 
 class WindowSchedule(Schedule[WindowConfig]):

@@ -1,4 +1,4 @@
-"""The device kernel in which a team of neighbouring threads makes each result."""
+"""The device kernel in which a subgroup of neighbouring threads makes each result."""
 
 from __future__ import annotations
 
@@ -18,46 +18,48 @@ from lanewise.kernels.schedules.reduce.kernel import (
     locate,
     places,
 )
-from lanewise.kernels.schedules.team import Team, TeamShape
+from lanewise.kernels.schedules.subgroup import Subgroup, SubgroupShape
 from lanewise.lang import I64, Lanes, Pointer, constant, loop, minimum, when
 from lanewise.targets.grid import Grid, unravel
 
 
-class TeamArguments(NamedTuple, Generic[N, P]):
+class SubgroupArguments(NamedTuple, Generic[N, P]):
     reduction: ReduceArguments[N, P]
-    team_bits: N
-    """A team has 2 to this power threads, and no more than a group has."""
+    subgroup_bits: N
+    """A subgroup has 2 to this power threads, and no more than a group has."""
 
 
 @dataclass(frozen=True)
-class Teams(ReduceKernel):
-    """A team's threads take turns along the last reduced axis, so that their loads coalesce."""
+class Subgroups(ReduceKernel):
+    """A subgroup's threads take turns along the last reduced axis, so that their loads coalesce."""
 
     loads_in_flight: int
 
-    def trace(self, grid: Grid, arguments: TeamArguments[Lanes, Pointer]) -> None:
+    def trace(self, grid: Grid, arguments: SubgroupArguments[Lanes, Pointer]) -> None:
         reduction, reducer = arguments.reduction, self.reducer
         extents = [axis.extent for axis in reduction.kept]
         results = math.prod(extents, start=constant(1, I64))
-        team = Team(grid, TeamShape(arguments.team_bits, constant(0, I64)), results)
-        at, (*outer, lanes) = locate(reduction, unravel(team.number, extents))
-        member = _Member(self, reduction, Accumulator(reducer.identity(), 1), team.rank, team.size)
+        subgroup = Subgroup(grid, SubgroupShape(arguments.subgroup_bits, constant(0, I64)), results)
+        at, (*outer, lanes) = locate(reduction, unravel(subgroup.number, extents))
+        member = _Member(
+            self, reduction, Accumulator(reducer.identity(), 1), subgroup.rank, subgroup.size
+        )
         for row in places(at, outer):
             member.read_share(row, lanes)
-        state = team.merge_any_order(reducer, member.total.state)
-        with when(team.stores):
+        state = subgroup.merge_any_order(reducer, member.total.state)
+        with when(subgroup.stores):
             self.write(reducer, reduction, at, lanes, state)
 
 
 @dataclass(frozen=True)
 class _Member:
-    """One thread of a team."""
+    """One thread of a subgroup."""
 
-    kernel: Teams
+    kernel: Subgroups
     arguments: Arguments
     total: Accumulator[Any]
     rank: Lanes
-    team_size: Lanes
+    subgroup_size: Lanes
 
     def read_share(self, row: Pointers, lanes: Loop[Lanes]) -> None:
         kernel, reducer, tile = self.kernel, self.kernel.reducer, self.kernel.tile
@@ -69,11 +71,11 @@ class _Member:
             head = minimum((-row[0].address & (tile * size - 1)) // size, length)
             length = (length - head) & -tile
             for start, stop in (self.rank, head), (head + length + self.rank, lanes.extent):
-                for column in loop(start, stop, self.team_size):
+                for column in loop(start, stop, self.subgroup_size):
                     self._merge(read(kernel.along(row, lanes, column), width=1))
             first, *others = kernel.along(row, lanes, head)
             row = [replace(first, aligned=True), *others]
-        turn = self.team_size * tile
+        turn = self.subgroup_size * tile
         for start in loop(self.rank * tile, length, turn * kernel.loads_in_flight):
             states = []
             for column in (start + turn * number for number in range(kernel.loads_in_flight)):

@@ -22,28 +22,28 @@ from lanewise.lang import (
 from lanewise.targets.grid import GROUP, Grid, ThreadGrid
 
 
-class TeamShape(NamedTuple, Generic[N]):
-    """Both sizes are exponents of two. A team and those interleaved with it fit one group."""
+class SubgroupShape(NamedTuple, Generic[N]):
+    """Both sizes are exponents of two. A subgroup and those interleaved with it fit one group."""
 
     size_bits: N
     interleaved_bits: N
-    """Neighbouring threads belong to this many teams in turn, whose cells lie side by side."""
+    """Neighbouring threads belong to this many subgroups in turn, whose cells lie side by side."""
 
 
-def team_shape(size: int, interleaved: int = 1) -> TeamShape[int]:
+def subgroup_shape(size: int, interleaved: int = 1) -> SubgroupShape[int]:
     assert size * interleaved <= GROUP
-    return TeamShape(size.bit_length() - 1, interleaved.bit_length() - 1)
+    return SubgroupShape(size.bit_length() - 1, interleaved.bit_length() - 1)
 
 
-def count_threads(shape: TeamShape[int], teams: int) -> int:
+def count_threads(shape: SubgroupShape[int], subgroups: int) -> int:
     interleaved = 1 << shape.interleaved_bits
-    return (-(-teams // interleaved) * interleaved) << shape.size_bits
+    return (-(-subgroups // interleaved) * interleaved) << shape.size_bits
 
 
-class Team:
-    """One thread's view of its team. Every thread of a group must call the same methods."""
+class Subgroup:
+    """One thread's view of its subgroup. Every thread of a group must call the same methods."""
 
-    def __init__(self, grid: Grid, shape: TeamShape[Lanes], teams: Lanes) -> None:
+    def __init__(self, grid: Grid, shape: SubgroupShape[Lanes], subgroups: Lanes) -> None:
         assert isinstance(grid, ThreadGrid)
         self._barrier, self._slot = grid.barrier, grid.thread & (GROUP - 1)
         self._spacing = constant(1, I64) << shape.interleaved_bits
@@ -51,13 +51,13 @@ class Team:
         turn = grid.thread >> shape.interleaved_bits
         self.rank = turn & (self.size - 1)
         number = (turn >> shape.size_bits) * self._spacing + (grid.thread & (self._spacing - 1))
-        # A spare team must reach the barriers too, so it repeats the work of the last one.
-        self.number = minimum(number, teams - 1)
-        self.stores = (self.rank == 0) & (number < teams)
+        # A spare subgroup must reach the barriers too, so it repeats the work of the last one.
+        self.number = minimum(number, subgroups - 1)
+        self.stores = (self.rank == 0) & (number < subgroups)
         """Whether this is the one thread that holds a result and must store it."""
 
     def merge_any_order(self, reducer: Reducer[Any], state: Any) -> Any:
-        """Halves the team again and again, until its first thread has merged every state."""
+        """Halves the subgroup again and again, until its first thread has merged every state."""
         shared, total = _SharedStates(reducer, state, GROUP), Accumulator(state, 1)
         shared.store(self._slot, state)
         half = Variable(self.size >> 1)
@@ -78,11 +78,11 @@ class Team:
         longest: Lanes,
         per_turn: int,
     ) -> Any:
-        """Merges `state_at(0)` up to `state_at(count - 1)`, for the team's first thread.
+        """Merges `state_at(0)` up to `state_at(count - 1)`, for the subgroup's first thread.
 
         The threads work out neighbouring states, `per_turn` each at a time. If the order matters,
         they hand those to the first thread, which merges them one by one. `count` is at least 1,
-        and `longest` is a bound on it that all teams share, so that they meet at each barrier.
+        and `longest` is a bound on it that all subgroups share, so that they meet at each barrier.
         """
         total = Accumulator(reducer.identity(), 1)
         for start in loop(0, longest, self.size * per_turn):
