@@ -98,6 +98,33 @@ def test_layouts_change_no_draw(target):
         assert_same(whole, in_place)
 
 
+@pytest.mark.parametrize(
+    ("mean", "std", "dtype"),
+    [
+        (1.5, 2, "float32"),
+        (np.ones(3, "float32"), 0.1, "float32"),
+        (np.ones(3, "uint16"), np.float16(2), "float32"),
+        (np.ones(3), 0.1, "float64"),
+        (np.ones(3, "float32"), np.array(0.1), "float64"),
+        (np.float64(1), 2, "float64"),
+        (0, np.ones(3, "int32"), "float64"),
+        ([1, 2], 1, "float64"),
+    ],
+)
+def test_a_result_is_as_wide_as_its_parameters_need(mean, std, dtype):
+    assert lw.plan(lw.normal, mean, std).output.dtype == dtype
+    expected = lw.normal(mean, std, seed=1, dtype=dtype)
+    assert_same(expected, lw.normal(mean, std, seed=1))
+    assert reference.normal_accepts(expected, mean, std, seed=1).all()
+
+
+def test_large_means_keep_their_noise():
+    means = np.full(10_000, 2.0**26)
+    for draw in lw.normal, lw.fuse(lambda x, std, seed: lw.normal(x, std, seed=seed)):
+        assert draw(means, 1, seed=1).std() == pytest.approx(1, abs=0.03)
+        assert draw(means.astype("float32"), 1.0, seed=1).dtype == "float32"
+
+
 def test_numbers_plans_and_empty_results():
     z = lw.normal(samples=9, seed=3, stream=2)
     assert_same(
@@ -135,6 +162,8 @@ def test_dask_chunks_change_no_draw():
 @pytest.mark.slow
 def test_std_decides_the_library_when_the_mean_is_a_number():
     torch, xarray = pytest.importorskip("torch"), pytest.importorskip("xarray")
+    compiled = torch.compile(lambda x: lw.normal(x, 0.5, seed=1), backend="eager", fullgraph=True)
+    assert all(compiled(torch.ones(3, dtype=x)).dtype == x for x in (torch.float32, torch.float64))
     expected, tensor = lw.normal(0, MEANS, seed=4), torch.from_numpy(MEANS)
     assert_same(expected, lw.normal(std=tensor, seed=4).numpy())
     assert_same(expected, lw.plan(lw.normal, 0, tensor, seed=4)(0, tensor).numpy())

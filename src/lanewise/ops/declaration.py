@@ -67,6 +67,7 @@ class Declaration:
     """Whether PyTorch's compiler and exporter can record a call of it."""
     optional: tuple[str, ...] = ()
     """The arrays that a call may leave out."""
+    usual_dtype: Callable[..., str | None] | None = None
 
     def __init__(
         self,

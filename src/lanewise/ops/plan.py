@@ -56,6 +56,8 @@ def plan(
         without_arrays = call._replace(inputs=dict.fromkeys(call.inputs), out=None)
         return StructuredPlan(operator, fixed, without_arrays, inner._pickled[1:])
     given, out = bound.arguments, bound.arguments["out"]
+    if declaration.usual_dtype and given["dtype"] is None:
+        given["dtype"] = declaration.usual_dtype(*(given[name] for name in declaration.inputs))
     inputs = [spec_of_example(given[name], name) for name in declaration.inputs]
     outs = None if out is None else out if isinstance(out, tuple | list) else [out]
     lead = declaration.lead([given[name] for name in declaration.inputs])

@@ -49,8 +49,11 @@ OPERATORS = _Registry()
 
 # The helpers are in a closure, because torch.compile takes globals to be those of a real module.
 _SOURCE = """
-def make(_dispatcher, _array, _chosen_target, _type, _ndarray, _numbers, _is_dynamo_tracing):
+def make(
+    _dispatcher, _array, _chosen_target, _type, _ndarray, _numbers, _is_dynamo_tracing, _usual_dtype
+):
     def operator{signature}:
+        {typing}
         if _type({first}) is _ndarray or not _is_dynamo_tracing():
             {conversions}
             _run, _expected = _dispatcher.latest
@@ -62,6 +65,7 @@ def make(_dispatcher, _array, _chosen_target, _type, _ndarray, _numbers, _is_dyn
     return operator
 """
 _CONVERSION = "if _type({0}) in _numbers: {0} = _array({0})"
+_TYPING = "if dtype is None: dtype = _usual_dtype({0})"
 
 
 def declare(
@@ -70,6 +74,7 @@ def declare(
     axis_names: AxisNames | None = None,
     shape_options: tuple[str, ...] = (),
     from_number: Callable[[Any], Any] = np.array,
+    usual_dtype: Callable[..., str | None] | None = None,
 ) -> Callable[[Callable[Arguments, Description]], Callable[Arguments, Any]]:
     """Turns a function that describes a call into the operator that users call.
 
@@ -78,11 +83,13 @@ def declare(
 
     An exported C function takes one extent for each of the `axis_names`. They replace the
     `shape_options`, such as `axis`, which therefore cannot be built in. `from_number` makes an
-    array of a Python number that is given as an input.
+    array of a Python number that is given as an input. That array's layout no longer shows that it
+    was a number, so `usual_dtype` sees the inputs first, and gives what `dtype=None` stands for.
     """
 
     def decorate(describe: Callable[Arguments, Description]) -> Callable[Arguments, Any]:
         declaration = Declaration(describe, inputs, per_call, axis_names, shape_options)
+        declaration.usual_dtype = usual_dtype
         function = functools.update_wrapper(make_operator(declaration, from_number), describe)
         # The operator returns arrays, and not the description.
         function.__annotations__ = describe.__annotations__ | {"return": Any}
@@ -127,6 +134,7 @@ def _public_function(declaration: Declaration, dispatcher: Dispatcher) -> Any:
     source = _SOURCE.format(
         signature=bare,
         first=first,
+        typing=_TYPING.format(_listed(declaration.inputs)) if declaration.usual_dtype else "",
         conversions="\n            ".join(map(_CONVERSION.format, others)),
         inputs=_listed(declaration.inputs),
         options=_listed(declaration.options),
@@ -135,7 +143,7 @@ def _public_function(declaration: Declaration, dispatcher: Dispatcher) -> Any:
     names: dict[str, Any] = {"__name__": __name__}
     exec(source, names)
     helpers = dispatcher.number_as_input, CHOSEN.get, type, np.ndarray, {int, float}
-    function = names["make"](dispatcher, *helpers, is_dynamo_tracing)
+    function = names["make"](dispatcher, *helpers, is_dynamo_tracing, declaration.usual_dtype)
     defaulted = [each for each in parameters if each.default is not each.empty]
     function.__defaults__ = tuple(x.default for x in defaulted if x.kind is not x.KEYWORD_ONLY)
     function.__kwdefaults__ = {x.name: x.default for x in defaulted if x.kind is x.KEYWORD_ONLY}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from lanewise.formats import format_of
+from lanewise.formats import Format, format_of
 from lanewise.reference.bits import Array, same_bits
 from lanewise.reference.casting import cast
 from lanewise.reference.sampling import TileLike, checked_key, positions, uniform_bits
@@ -39,6 +39,13 @@ def normal_accepts(result: Array, mean: object = 0, std: object = 1, **options: 
     return np.asarray(is_between | same_bits(first, result) | same_bits(last, result))
 
 
+def float_type(*parameters: object) -> Format:
+    """The type of a result for which none is asked. Python's numbers have no say."""
+    names = {np.asarray(x).dtype.name for x in parameters if type(x) not in (int, float)}
+    is_wide = names & {"float64", "int32", "uint32", "int64", "uint64"}
+    return format_of("float64" if is_wide else "float32")
+
+
 class _NormalDraw(NamedTuple):
     mean: Array
     std: Array
@@ -57,9 +64,9 @@ def _draw(
     stream: int = 0,
     offset: int = 0,
     tile: TileLike | None = None,
-    dtype: object = "float32",
+    dtype: object = None,
 ) -> _NormalDraw:
-    format = format_of(dtype)
+    format = float_type(mean, std) if dtype is None else format_of(dtype)
     if format.name not in TOLERANCE:
         raise TypeError(f"dtype={dtype!r} must be float32 or float64")
     means, stds = cast(mean, format), cast(std, format)
