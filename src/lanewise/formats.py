@@ -89,6 +89,10 @@ class Format:
         return 1 << (self.exponent_bits + self.fraction_bits)
 
     @property
+    def min_subnormal(self) -> float:
+        return 2.0 ** (1 - self.bias - self.fraction_bits)
+
+    @property
     def max_code(self) -> int:
         """The bits of the greatest finite float."""
         reserved = {"ieee": 1 << self.fraction_bits, "fn": 1}.get(self.specials, 0)

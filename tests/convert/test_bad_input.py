@@ -60,6 +60,11 @@ def test_bad_files(refused, name):
     refused(cause, "in")
 
 
+def test_a_header_of_junk_is_refused_before_it_is_parsed(refused):
+    Path("in").write_bytes(raw(b'{"w":[' + b"[]," * 15_000_000 + b"[]]}"))
+    refused("over the limit of 2,500,000 values", "in")
+
+
 def test_a_header_whose_length_looks_like_a_pickle_is_read(convert):
     Path("in").write_bytes(raw(json.dumps({"w": entry()}).encode().ljust(0x280), bytes(8)))
     assert convert("in", "out", "--to", "float16").status == 0
@@ -81,6 +86,8 @@ def test_bad_calls(refused):
         refused(f"{name!r} must be a float type: float64, float32, float16, bf", source, to=name)
     refused("nearest_even", source, "out", "--rounding", "nearest")
     refused("must end in .safetensors", source, "out.npy")
+    refused("must end in .safetensors", source, "out.GGUF")
+    refused("is named as a file", saved({"w": weights(2)}, "model/a.safetensors").parent, "x.gguf")
     refused("no folder", source, "absent/out")
 
 
@@ -109,7 +116,7 @@ def survives(convert, data):
     """Whether the file was converted. If not, it must have been refused properly."""
     Path("in").write_bytes(data)
     Path("out").unlink(missing_ok=True)
-    ran = convert("in", "out", "--to", "float16", "--saturate")
+    ran = convert("in", "out", "--to", "float16", "--saturate", "--allow-underflow")
     if ran.status:
         assert (ran.status, ran.err.count("\n"), os.listdir()) == (2, 1, ["in"])
         assert ran.err.startswith("lanewise: in: ")

@@ -90,15 +90,26 @@ def test_one_scale_and_zero_point_for_a_tensor(convert):
     assert np.array_equal(out["weight"], (codes - 3.0) / 2)
 
 
-def test_gpt_oss_experts_are_transposed(convert):
+def test_mxfp8_under_its_own_name(convert):
+    codes = reference.cast(weights(3, 64), "float8_e4m3fn")
+    scales = RANDOM.integers(120, 130, (3, 2), "uint8")
+    tensors = {"fc.weight": codes, "fc.weight_scale_inv": scales}
+    out = decoded(convert, tensors, quantization_config={"quant_method": "mxfp8"})
+    expected = codes.astype("float32") * 2.0 ** (scales.repeat(32, 1) - 127.0)
+    assert np.array_equal(out["fc.weight"], expected)
+
+
+def test_gpt_oss_experts_are_transposed_except_in_the_publishers_layout(convert):
     blocks = RANDOM.integers(0, 256, (2, 5, 3, 16), "uint8")
     scales = RANDOM.integers(120, 130, (2, 5, 3), "uint8")
     tensors = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}
+    tensors |= {"mlp2_weight.blocks": blocks, "mlp2_weight.scales": scales}
     out = decoded(convert, tensors, quantization_config={"quant_method": "mxfp4"})
     magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.concatenate([magnitudes, -magnitudes])[np.stack([blocks & 15, blocks >> 4], -1)]
     expected = values.reshape(2, 5, 3, 32) * 2.0 ** (scales[..., None] - 127.0)
-    assert out.keys() == {"experts.down_proj"}
+    assert out.keys() == {"experts.down_proj", "mlp2_weight"}
+    assert np.array_equal(out["mlp2_weight"], expected.reshape(2, 5, 96))
     assert np.array_equal(out["experts.down_proj"], expected.reshape(2, 5, 96).swapaxes(1, 2))
 
 
@@ -109,6 +120,8 @@ def test_gpt_oss_experts_are_transposed(convert):
         ("'marlin-24'", compressed_tensors({}, format="marlin-24"), {}),
         ("3-bit", compressed_tensors({"num_bits": 3}), {}),
         ("transform_config", compressed_tensors({}, transform_config={"u": {}}), {}),
+        ("'sub_block_structure'", compressed_tensors({"sub_block_structure": [1, 4]}), {}),
+        ("'hadamard'", TILES | {"hadamard": 32}, {}),
         ("malformed", compressed_tensors(config_groups=[1]), {}),
         ("blocks of [0, 4]", TILES | {"weight_block_size": [0, 4]}, {}),
         ("fits none", TILES | {"weight_block_size": [2, 4]}, {}),

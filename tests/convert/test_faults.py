@@ -122,7 +122,7 @@ def test_convert_leaves_the_old_output_or_the_new(convert, monkeypatch, layout, 
         if layout == "file":
             out.write_text("old")
         elif "new" not in layout:
-            make_model(out, 2, ["model", "stale", "vae/model"])
+            make_model(out, 2, ["model", "model.fp32", "vae/model"])
 
     def plan():
         return Conversion(source, out, Settings(FORMATS["float16"]), force="new" not in layout)

@@ -86,6 +86,44 @@ def test_overflow_is_judged_after_rounding(convert, to, rounding, fits, overflow
     assert (ran.status, ran.row("fits")[0], ran.row("over")[0]) == (1, 0, len(overflows))
 
 
+@pytest.mark.parametrize(
+    ("to", "options", "x"),
+    [
+        ("float8_e4m3fn", [], weights(8, 8) * 1e-4),
+        ("float8_e4m3fn", ["--rounding", "up", "--saturate"], abs(weights(8, 8)) * 1e-4),
+        ("float8_e4m3fn", [], np.float32([[1, 0, 0, 0, 1e-4, 1e-4]])),
+        ("float16", [], weights(8) * 1e-8),
+    ],
+)
+def test_a_tensor_that_is_too_small_for_the_type_writes_nothing(convert, to, options, x):
+    source = saved({"small": x, "sparse": np.eye(9, dtype="f4"), "k.bias": weights(4) * 1e-12})
+    ran = convert(source, "out", "--to", to, *options)
+    assert (ran.status, list(Path().iterdir())) == (1, [source])
+    assert "1 tensor, such as small" in ran.err and ("--to fp8" in ran.err) == ("8" in to)
+    assert convert(source, "out", "--to", to, *options, "--allow-underflow").status == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "to", "decay"),
+    [
+        ("bfloat16", "bfloat16", "F32"),
+        ("bfloat16", "float16", "F32"),
+        ("float8_e4m3fn", "bfloat16", "F32"),
+        ("float32", "bfloat16", "BF16"),
+        ("bfloat16", "float64", "F64"),
+    ],
+)
+def test_what_must_be_wide_stays_wide(convert, model, to, decay):
+    biases = ["gate.e_score_correction_bias", "expert_bias", "router.bias", "gate.bias"]
+    tensors = {f"h.0.mlp.{name}": np.float32([7, 7.005, 7.01, 6.995]) for name in biases}
+    others = {"fc.weight": reference.cast(weights(8, 8), model), "A_log": weights(2, 2)}
+    source = saved(tensors | others)
+    assert convert(source, "out", "--to", to).status == 0
+    types = {name: code for name, (code, *_) in loaded("out").items()}
+    wide = dict.fromkeys(tensors, "F64" if to == "float64" else "F32")
+    assert types == wide | {"fc.weight": CODES[to], "A_log": decay}
+
+
 def test_saturate_clamps_a_tensor_that_is_already_of_the_type(convert):
     source = saved({"w": np.float16([np.inf, -np.inf, 1])})
     ran = convert(source, "out", "--to", "fp16", "--saturate")

@@ -103,6 +103,51 @@ def test_parts_of_a_model_in_subfolders(convert, model):
     assert read("out/2_Dense/config.json") == {"in_features": 2}
 
 
+@pytest.mark.parametrize("arrange", [Path, as_in_a_cache])
+@needs.LINKS
+def test_what_is_not_the_models_is_left_out_and_listed(convert, model, arrange):
+    root = arrange(model)
+    private = [".env", ".ssh", "1_Pooling/.netrc", "hf_token.txt", "server.pem"]
+    for name in private:
+        write(root / name.replace(".ssh", ".ssh/config"), "secret")
+    write(Path("home/diary"), "secret")
+    saved({"secret": weights(2)}, "home/tuned.safetensors")
+    links = {"NOTICE": "home/diary", "docs": "home", "env": root / ".env"}
+    links["tuned.safetensors"] = "home/tuned.safetensors"
+    for name, target in links.items():
+        (root / name).symlink_to(Path(target).absolute())
+    (root / "LICENSE").symlink_to("tokenizer.json")
+    said = convert(root, "out", "--to", "bfloat16").out
+    assert files("out") == {INDEX, "config.json", "LICENSE", *SHARDS, *COPIED}
+    assert f"out of the model: {', '.join(links)}\n" in said
+    assert all(name in said.split("Left out:")[1] for name in private)
+    assert all(name in said.split("Copied:")[1].split("\n")[0] for name in COPIED)
+
+
+@pytest.mark.parametrize("arrange", [Path, as_in_a_cache])
+@needs.LINKS
+def test_a_folder_of_links_to_one_model(convert, refused, model, arrange):
+    root = arrange(model).absolute()
+    Path("links").mkdir()
+    for name in INDEX, "config.json", "tokenizer.json", *SHARDS:
+        Path("links", name).symlink_to(root / name)
+    assert convert("links", "out", "--to", "bfloat16").status == 0
+    assert files("out") == files("links")
+    write(Path("docker/config.json"), {"auths": "secret"})
+    Path("links/config.json").unlink()
+    Path("links/config.json").symlink_to("../docker/config.json")
+    refused("outside the model", "links", "again")
+
+
+def test_a_variants_folder_stays_true(convert, refused):
+    for folder in "fp16", "bf16":
+        saved({"w": weights(2)}, f"model/{folder}/model.safetensors")
+        write(Path("model", folder, "config.json"), {})
+    refused(f"{Path('model/fp16')} would be untrue", "model", to="float32")
+    assert "Left out: fp16" in convert("model", "out", "--to", "bfloat16").out
+    assert files("out") == {"bf16/model.safetensors", "bf16/config.json"}
+
+
 def test_training_state_and_other_data_are_copied_unread(convert, model):
     names = ["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin", "scaler.pt"]
     names += ["optimizer.safetensors", "step1/mp_rank_00_model_states.pt", "voices/af.pt"]
@@ -208,7 +253,7 @@ def test_a_folder_of_pickles(refused):
     refused("pickles or other formats such as pytorch_model.bin", "model")
 
 
-@pytest.mark.parametrize(("cause", "target"), [("missing file", "absent"), ("holds it", "..")])
+@pytest.mark.parametrize(("cause", "target"), [("missing file", "absent"), ("holds it", ".")])
 @needs.LINKS
 def test_bad_links(refused, model, cause, target):
     (model / "link").symlink_to(target)

@@ -48,4 +48,5 @@ def test_every_pair(number):
     assert_same(expected, y)
     assert losses.overflowed == overflowed + (np.isinf(before) & ~np.isinf(after)).sum()
     assert losses.zeroed == ((after == 0) & (before != 0)).sum()
+    assert (losses.nonzero, losses.greatest) == ((before != 0).sum(), abs(before[finite]).max())
     assert losses.largest_error == pytest.approx(error, rel=2**-23, abs=0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from convert.models import loaded, saved, weights, zeros_file
+from convert.models import loaded, model_folder, saved, weights, zeros_file
 from ops.judge import mostly_slow
 from platforms import needs
 
@@ -106,25 +106,46 @@ def test_an_old_output_may_have_another_type_in_its_name(convert):
         assert os.listdir("out") == [f"{name}.safetensors"]
 
 
-def test_an_adapter_beside_an_old_output_is_kept(refused):
-    for name in "model/model", "out/model", "out/adapter_model":
-        saved({"w": weights(2)}, f"{name}.safetensors")
-    refused("out holds adapter_model.safetensors, which", "model", "out", "--force")
+@pytest.mark.parametrize("name", ["adapter_model", "my_finetune", "model_v2", "model.non_ema"])
+def test_other_weights_beside_an_old_output_are_kept(refused, name):
+    for root in "model", "out":
+        model_folder({"w": weights(2)}, root=root)
+    saved({"w": weights(2)}, f"out/{name}.safetensors")
+    refused(f"out holds {name}.safetensors, which", "model", "out", "--force")
+
+
+@needs.posix("modes")
+def test_no_output_is_open_to_more_people_than_its_input(convert):
+    source = model_folder({"w": weights(2)})
+    (shard,) = source.glob("*.safetensors")
+    shard.chmod(0o640)
+    assert convert(shard, "file", "--to", "float16").status == 0
+    assert convert(source, "out", "--to", "float16").status == 0
+    assert mode("file") == mode(f"out/{shard.name}") == mode(shard) & mode("out/config.json")
+    assert (mode("out"), mode("out/config.json")) == (mode(source), mode(source / "config.json"))
+    source.chmod(0o700)
+    for out in "out", "new":
+        assert convert(source, out, "--to", "float16", "--force").status == 0
+        assert {mode(out), *map(mode, Path(out).iterdir())} == {0o700, 0o600}
 
 
 def test_a_folder_loses_its_old_weights_and_keeps_its_modes(convert, refused):
     source = saved({"w": weights(2)}, "models/a/model.safetensors")
-    for name in "stale.safetensors", "stale.safetensors.index.json", "model.safetensors":
+    for name in "stale.safetensors", "model.safetensors":
         saved({"old": weights(2)}, f"out/{name}").chmod(0o640)
+    Path("out/model.safetensors.index.json").write_text(
+        '{"weight_map": {"a": "stale.safetensors"}}'
+    )
+    source.chmod(0o644)
     Path("out").chmod(0o750)
     own_modes = mode("out"), mode("out/model.safetensors")
     refused("--force", "models/a")
     refused("not a regular file", source, "out", "--force")
-    refused("not a folder", "models/a", "out/stale.safetensors", "--force")
+    refused("not a folder", "models/a", saved({"w": weights(2)}, "file"), "--force")
     for out in "models", "models/a", "models/a/half":
         refused("must be apart", "models/a", out, "--force")
     ran = convert("models/a", "out", "--to", "float16", "--force")
-    assert "Deleted from the old output: stale.safetensors, stale.safetensors.index.json" in ran.out
+    assert "Deleted from the old output: model.safetensors.index.json, stale.safetensors" in ran.out
     assert os.listdir("out") == ["model.safetensors"]
     assert (mode("out"), mode("out/model.safetensors")) == own_modes
 
@@ -228,19 +249,31 @@ def test_progress_is_shown_on_a_terminal(convert):
     assert b"100%" in shown
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_a_gigabyte_takes_under_300_mb_and_no_pytorch(convert):
-    zeros_file("in", 300_000_000)
+def peak_bytes(*arguments):
+    """Of a conversion in a process of its own, which must not have imported PyTorch."""
     script = """if True:
         import atexit, sys
         from lanewise.cli import main
         atexit.register(lambda: print(open("/proc/self/status").read(), "torch" in sys.modules))
-        main(["convert", "in", "out", "--to", "bfloat16"])
+        main(["convert", *sys.argv[1:]])
     """
-    words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    size = Path("out").stat().st_size
-    Path("out").unlink()
-    assert 600_000_000 < size < 600_001_000
-    assert int(words[words.index("VmHWM:") + 1]) * 1024 < 300_000_000
+    words = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).split()
     assert words[-1] == "False"
+    return int(words[words.index("VmHWM:") + 1]) * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_gigabyte_takes_under_300_mb(convert):
+    zeros_file("in", 300_000_000)
+    peak, size = peak_bytes("in", "out", "--to", "bfloat16"), Path("out").stat().st_size
+    Path("out").unlink()
+    assert peak < 300e6 and 600_000_000 < size < 600_001_000
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_100_000_tensors_take_under_300_mb(convert):
+    names = (f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.up_proj" for n in range(100_000))
+    model_folder(dict.fromkeys((f"{name}.weight" for name in names), weights(2, 32)))
+    assert peak_bytes("model", "out", "--to", "int4") < 300e6

@@ -1,5 +1,6 @@
 """Quantizing a model's folder. test_transformers.py loads such models."""
 
+import json
 import re
 import subprocess
 import sys
@@ -76,6 +77,17 @@ def test_the_bytes_are_the_reference_s(convert, small_bands_on_three_threads, na
     assert convert("out", "back", "--to", "float32").status == 0
     assert loaded_folder("back") == {WEIGHT: ("F32", x.shape, decoded.tobytes())}
     assert config_of("back") == {"model_type": "llama", "torch_dtype": "float32"}
+
+
+def test_the_index_says_which_files_are_the_model(convert):
+    shards = {WEIGHT: "model.safetensors-00001-of-00001.safetensors"}
+    shards["mtp.layers.0.mlp.up_proj.weight"] = "mtp.safetensors"
+    for name, shard in (*shards.items(), ("w", "model_draft.safetensors")):
+        saved({name: SMALL}, f"model/{shard}")
+    Path("model/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    Path("model/config.json").write_text("{}")
+    assert "not quantized: model_draft" in convert("model", "out", "--to", "fp8").out
+    assert loaded_folder("out").keys() == {*shards, *(f"{name}_scale" for name in shards)}
 
 
 def test_fused_layers_share_a_global_scale_across_shards(convert):

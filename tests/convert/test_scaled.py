@@ -21,8 +21,8 @@ def layers(format):
     return {"_quantization_metadata": json.dumps({"layers": {"fc": {"format": format}}})}
 
 
-def layer_mark(format):
-    return np.frombuffer(json.dumps({"format": format}).encode(), "uint8")
+def layer_mark(format, **others):
+    return np.frombuffer(json.dumps({"format": format} | others).encode(), "uint8")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,9 @@ def test_a_scale_in_another_shard(convert, refused):
         ("'fc.w_scale'", {"fc.w": BYTES.astype("int8"), "fc.w_scale": SCALE}),
         ("'nvfp4'", {"fc.weight": BYTES, "fc.comfy_quant": layer_mark("nvfp4")}),
         ("fc.weight_scale", {"fc.weight": BYTES, "fc.weight_scale": SCALE}),
+        ("'convrot'", {"weight": CODES, "comfy_quant": layer_mark("float8_e4m3fn", convrot=True)}),
+        ("'fc.s_scale'", {"fc.q": BYTES, "fc.s_scale": SCALE}),
+        ("no scales", {"e.mlp1_weight.blocks": np.zeros((1, 1, 1, 16), "uint8")}),
         ("GPTQ or AWQ", {"fc.qweight": BYTES}),
         ("bitsandbytes", {"fc.weight": BYTES, "fc.weight.absmax": SCALE}),
         ("compressed-tensors", {"fc.weight_packed": BYTES}),

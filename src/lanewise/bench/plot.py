@@ -22,6 +22,7 @@ except ModuleNotFoundError as error:
     raise NotInstalled("--plot needs matplotlib: pip install matplotlib") from error
 
 _WON, _LEVEL, _LOST = "#2b6cb0", "#8a94a0", "#d9480f"
+_FORMATS_WITH_METADATA = ("png", "svg", "pdf", "ps", "eps")
 _LINES_IN_COLUMN = 68
 _INCHES_A_LINE, _INCHES_A_COLUMN = 0.17, 8.0
 
@@ -56,8 +57,10 @@ def draw(output: OutputFile, outcomes: Sequence[TimedRow], title: Sequence[str])
             _draw_scale(axes, low, high)
             _draw_column(axes, column)
             axes.set_ylim(height + (count > 1) - 0.4, -0.6)
-        image = io.BytesIO()
-        chart.savefig(image, format=output.path.suffix[1:].lower())
+        image, format = io.BytesIO(), output.path.suffix[1:].lower()
+        # By this mark a later run knows that it may replace the file.
+        mark = {"Creator": "lanewise bench"} if format in _FORMATS_WITH_METADATA else None
+        chart.savefig(image, format=format, metadata=mark)
     output.write(image.getvalue())
 
 

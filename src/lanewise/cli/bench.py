@@ -17,7 +17,7 @@ from lanewise.bench.contenders import Contenders
 from lanewise.bench.measure import Meter
 from lanewise.bench.results import TimedRow, Untimed
 from lanewise.cli import options
-from lanewise.cli.saving import output_files
+from lanewise.cli.saving import Force, output_files
 from lanewise.formats import format_of
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers import PEERS, Choice
@@ -102,6 +102,7 @@ def bench(
     json: Json = None,
     plot: Plot = None,
     markdown: Markdown = False,
+    force: Force = False,
 ) -> None:
     """Time Lanewise, or your kernel, beside other libraries, with every output verified.
 
@@ -139,7 +140,9 @@ def bench(
         _require_within("--min-time", min_time, 0, 60)
         _require_within("--repetitions", repetitions, 1, 10_000)
         outputs = output_files(
-            [json, plot], [*impls, *(operators or ()), *(versus or "").replace(",", " ").split()]
+            [json, plot],
+            [*impls, *(operators or ()), *(versus or "").replace(",", " ").split()],
+            force,
         )
         if plot:
             from lanewise.bench import plot as chart

@@ -15,7 +15,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from lanewise.cli import options
-from lanewise.cli.saving import output_files
+from lanewise.cli.saving import Force, output_files
 from lanewise.peers import PEERS, Choice
 from lanewise.runtime.selection import target_named
 from lanewise.targets import TARGETS
@@ -97,6 +97,7 @@ def check(
     timeout: Timeout = None,
     json: Json = None,
     html: Html = None,
+    force: Force = False,
 ) -> None:
     """Prove Lanewise's kernels on every target here, or judge anyone's, and name each fault.
 
@@ -117,7 +118,7 @@ def check(
             seed=secrets.randbelow(10**6) if seed is None else seed,
             timeout=timeout,
         )
-        outputs = output_files([json, html], [*(impls or []), *(operators or [])])
+        outputs = output_files([json, html], [*(impls or []), *(operators or [])], force)
         common = Choice(arrays=arrays, fixed=request.fixed, assumed=request.assumed)
         choices = [
             replace(common, impl=impl, abi=options.abi_for(impl, impls or [], abi), target=on)

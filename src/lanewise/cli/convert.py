@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
@@ -43,13 +44,17 @@ def convert(
     saturate: Annotated[
         bool, typer.Option("--saturate", help="Clamp values that overflow, and infinities.")
     ] = False,
+    allow_underflow: Annotated[
+        bool,
+        typer.Option("--allow-underflow", help="Cast tensors that are too small for the type."),
+    ] = False,
     keep: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_KEEP)] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Cast, quantize or decode the tensors of a model, and report what each one loses.
 
     To a type, it casts the floats and decodes quantized weights. Other tensors are kept.
-    If a value would overflow, nothing is written and the exit status is 1.
+    If a value would overflow or a tensor vanish, nothing is written and the exit status is 1.
     To a float8 type it is a plain cast with no scales, and keeps 0-D and 1-D tensors.
 
     To a scheme, it quantizes the linear layers and writes a compressed-tensors model.
@@ -58,7 +63,7 @@ def convert(
     """
     with refusing_bad_calls(), _rare_garbage_collection():
         mode = choice(rounding, "--rounding", ROUNDINGS)
-        settings = _settings(to, mode, saturate, keep or [])
+        settings = _settings(to, mode, saturate, keep or [], allow_underflow)
         conversion = Conversion(source, out, settings, force)
         with _progress_bar(conversion.contents.bytes_to_read) as advance:
             conversion.run(advance)
@@ -69,11 +74,11 @@ def convert(
 
 
 def _settings(
-    to: str, rounding: Rounding, saturate: bool, keep: list[str]
+    to: str, rounding: Rounding, saturate: bool, keep: list[str], allow_underflow: bool
 ) -> Settings | QuantizeSettings:
     scheme = to.lower().replace("-", "_")
     if scheme not in FORMAT_NAMES:
-        return Settings(_float_format(to), rounding, saturate, keep)
+        return Settings(_float_format(to), rounding, saturate, keep, allow_underflow)
     if saturate or rounding != "nearest_even":
         option = "--saturate" if saturate else "--rounding"
         raise ValueError(f"{option} is for casts; --to {scheme} rounds to nearest and saturates")
@@ -118,10 +123,12 @@ def _print_report(conversion: Conversion) -> None:
     to_stderr = isinstance(output, OutputFile) and output.is_standard_output
 
     def echo(lines: Iterable[str], err: bool) -> None:
-        typer.echo("\n".join(map(printable, lines)), err=err)
+        pending = map(printable, lines)
+        while some := list(islice(pending, 1000)):
+            typer.echo("\n".join(some), err=err)
 
-    echo([*report.table(conversion), ""], err=to_stderr)
+    echo(chain(report.table(conversion), [""]), err=to_stderr)
     if conversion.refused:
-        echo([report.refusal(conversion)], err=True)
+        echo(report.refusal(conversion), err=True)
     else:
         echo(report.summary(conversion), err=to_stderr)

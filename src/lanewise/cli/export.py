@@ -10,7 +10,7 @@ import typer
 
 from lanewise import export as exporting
 from lanewise.cli.options import parse_fixed, parse_operator, refusing_bad_calls
-from lanewise.cli.saving import output_files
+from lanewise.cli.saving import Force, output_files
 from lanewise.ops.registry import OPERATORS
 from lanewise.outputs.file import write_together
 from lanewise.outputs.text import printable
@@ -50,6 +50,7 @@ def export(
     optimize: Annotated[
         Literal["speed", "size"], typer.Option(help="Whether the code is to be fast or small.")
     ] = "speed",
+    force: Force = False,
 ) -> None:
     """Write kernels as an object file and a C header, to call with no Python.
 
@@ -59,12 +60,14 @@ def export(
         names = [fused_function(text) or parse_operator(text) for text in operators]
         paths = [output / f"{prefix}.o", output / f"{prefix}.h"]
         if output.exists():
-            output_files(paths)  # A bad destination is refused before the kernels are compiled.
+            # A bad destination is refused before the kernels are compiled.
+            output_files(paths, force=force)
         fixed, extents = parse_fixed(fix), None if shape is None else _parse_shape(shape)
         exported = exporting.export(names, target, dtype, fixed, prefix, extents, optimize)
         output.mkdir(parents=True, exist_ok=True)
-        code, header = output_files(paths).values()
-        write_together({code: exported.object, header: exported.header.encode()})
+        code, header = output_files(paths, force=force).values()
+        # The header shows whose the object is, so the object must never be there without it.
+        write_together({header: exported.header.encode(), code: exported.object})
     typer.echo("\n".join(printable(str(file.path)) for file in (code, header)))
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from lanewise.convert.losses import BLOCK_VALUES
 from lanewise.convert.refusals import already_quantized, cannot_decode, check_decodable
 from lanewise.convert.settings import Settings
 from lanewise.convert.steps import ConversionStep, DropStep
-from lanewise.convert.weights import StoredTensor, brief
-from lanewise.schemes import E8M0, SCALE_TYPES, Scheme
+from lanewise.convert.weights import StoredTensor, brief, shared
+from lanewise.schemes import E8M0, SCALE_TYPES, SCHEMES, Scheme
 
 Block = tuple[int | None, ...] | None
 
@@ -29,6 +30,12 @@ _ACTIVATION_PARAMETERS = {
     *("input_scale", "input_zero_point", "input_global_scale", "activation_scale"),
     *("output_scale", "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale"),
 }
+_WEIGHT_KEYS = {
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
+    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
+# Weights that were transformed before they were quantized do not decode to the model's.
+_TRANSFORM = re.compile(r"transform_|rotat|convrot|hadamard|permut|shuffl|swizzl")
 _MAX_EXPERT_BYTES = 64 << 20
 
 
@@ -46,12 +53,18 @@ def weight_formats(root: Path, where: str, described: Any) -> list[WeightFormat]
     """Reads a quantization_config, or refuses it by name. `where` says where it stands."""
     method = described.get("quant_method") if isinstance(described, dict) else None
     try:
+        if method in ("compressed-tensors", "fp8", "mxfp8", "mxfp4"):
+            _refuse_keys(described, _TRANSFORM.search)
         if method == "compressed-tensors":
             return list(_compressed_tensors_formats(described))
         if method == "fp8":
             tile = described.get("weight_block_size")
             blocks: list[Block] = [_extents(tile, 2)] if tile else [None, (None,)]
             return [WeightFormat(False, 8, block) for block in blocks]
+        if method == "mxfp8":
+            return [
+                WeightFormat(False, 8, _extents(described.get("weight_block_size") or [1, 32], 2))
+            ]
         if method == "mxfp4":
             return []  # The names of gpt-oss's tensors say all that there is to know.
     except (AttributeError, KeyError, TypeError):
@@ -61,9 +74,13 @@ def weight_formats(root: Path, where: str, described: Any) -> list[WeightFormat]
     raise already_quantized(root, f"{brief(method)}: {where}" if method else where)
 
 
+def _refuse_keys(described: dict[str, Any], is_unknown: Callable[[str], object]) -> None:
+    for key, value in described.items():
+        if value and is_unknown(key):
+            raise ValueError(f"the setting {brief(key)}")
+
+
 def _compressed_tensors_formats(described: dict[str, Any]) -> Iterator[WeightFormat]:
-    if described.get("transform_config"):
-        raise ValueError("the rotations of a transform_config")
     if (sparse := (described.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"the format {brief(sparse)}")
     for group in (described.get("config_groups") or {}).values():
@@ -71,6 +88,7 @@ def _compressed_tensors_formats(described: dict[str, Any]) -> Iterator[WeightFor
         if name not in _FORMATS:
             raise ValueError(f"the format {brief(name)}")
         if weights := group.get("weights"):
+            _refuse_keys(weights, lambda key: key not in _WEIGHT_KEYS)
             kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
             if kind not in ("int", "float") or bits not in (4, 8):
                 raise ValueError(f"{brief(bits)}-bit weights of the type {brief(kind)}")
@@ -183,7 +201,7 @@ def _reading(
     scale_dtype = E8M0 if is_power_of_two else scales.type
     if scale_dtype not in SCALE_TYPES:
         return None
-    scheme = Scheme(element, format.block, scale_dtype=scale_dtype)
+    scheme = shared(Scheme(element, format.block, scale_dtype=scale_dtype))
     grid = scheme.scales_shape(shape)
     global_scale = parts.get("weight_global_scale")
     if scheme.has_global_scale != bool(global_scale) or not _has_shape(scales, grid):
@@ -215,11 +233,14 @@ def _stored_shape(tensor: StoredTensor | None) -> tuple[int, ...]:
 
 
 def _expert_steps(tensors: Sequence[StoredTensor], settings: Settings) -> Iterator[ConversionStep]:
-    scales_by_name = {tensor.name: tensor for tensor in tensors if tensor.name.endswith("_scales")}
+    by_name = {tensor.name: tensor for tensor in tensors if tensor.name.endswith("scales")}
     for blocks in tensors:
-        name = blocks.name.removesuffix("_blocks")
-        scales = scales_by_name.get(f"{name}_scales")
-        if name == blocks.name or scales is None:
+        if not blocks.name.endswith(("_blocks", ".blocks")):
+            continue
+        name, scales = blocks.name[:-7], by_name.get(f"{blocks.name[:-6]}scales")
+        if scales is None:
+            if blocks.type == "uint8" and blocks.shape[-1:] == (16,):
+                raise cannot_decode(blocks, "has no scales; convert the model's whole folder")
             continue
         fits = len(blocks.shape) == 4 and blocks.shape == (*scales.shape, 16) and blocks.size
         if not fits or blocks.type != "uint8" or scales.type not in ("uint8", "F8_E8M0"):
@@ -227,4 +248,10 @@ def _expert_steps(tensors: Sequence[StoredTensor], settings: Settings) -> Iterat
         experts, rows, *_ = blocks.shape
         if rows > BLOCK_VALUES or blocks.size // experts > _MAX_EXPERT_BYTES:
             raise cannot_decode(blocks, f"has experts of over 64 MiB or {BLOCK_VALUES:,} rows")
-        yield DecodeExpertsStep(name, blocks, scales, settings.cast)
+        if blocks.name.endswith("_blocks"):
+            yield DecodeExpertsStep(name, blocks, scales, settings.cast)
+        else:
+            # The publisher's own layout, with a dot, is not transposed.
+            width = 32 * blocks.shape[2]
+            weight = CodedWeight(name, (experts * rows, width), SCHEMES["mxfp4"], blocks, scales)
+            yield DecodeStep(weight, settings.cast, (experts, rows, width))

@@ -32,7 +32,7 @@ MAX_BAND_VALUES = 1 << 23
 WORD_BITS = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LayerTensors:
     """The tensors that stand for one quantized weight."""
 

@@ -11,7 +11,7 @@ from typing import Any
 from lanewise.convert.checkpoints import WeightFormat, weight_formats
 from lanewise.convert.files import NewFile
 from lanewise.convert.refusals import already_quantized
-from lanewise.convert.weights import MAX_JSON_BYTES, Weights, brief, json_object
+from lanewise.convert.weights import MAX_JSON_BYTES, StoredTensor, Weights, brief, json_object
 from lanewise.formats import FORMATS, Format
 
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
@@ -23,49 +23,63 @@ class ShardIndex:
     path: Path
     """Within the model's folder, as are the shards."""
     document: dict[str, Any]
+    """Without its weight_map."""
     shards: list[Path]
+    unlisted: set[StoredTensor]
+    """Tensors of its shards that it finds elsewhere, or nowhere. The new index does so too."""
 
     @staticmethod
     def read(root: Path, path: Path, weights: Mapping[Path, Weights]) -> ShardIndex:
         """Checks an index against the headers of the shards that it names."""
         where = root / path
         document = _read_json(where)
-        weight_map, metadata = document.get("weight_map"), document.get("metadata") or {}
+        weight_map, metadata = document.pop("weight_map", None), document.get("metadata") or {}
         if not isinstance(weight_map, dict) or not isinstance(metadata, dict):
             raise ValueError(f"{where} must have a weight_map, and any metadata, as JSON objects")
-        held: dict[Path, set[str]] = {}
+        shards: dict[str, Path] = {}
+        unlisted: dict[Path, dict[str, StoredTensor]] = {}
         for name, text in weight_map.items():
-            # Only the text is judged: in a cache, every file is a link that leaves the folder.
-            if not isinstance(text, str) or _leaves_folder(PureWindowsPath(text)):
-                raise ValueError(
-                    f"{where} names {brief(text)}, which is not a path within the folder"
-                )
-            shard = path.parent / text
-            if shard not in weights:
-                raise ValueError(
-                    f"{where} names {brief(text)}, but that .safetensors file is missing"
-                )
-            if shard not in held:
-                held[shard] = {tensor.name for tensor in weights[shard].tensors}
-            if name not in held[shard]:
+            if not isinstance(text, str) or text not in shards:
+                # Only the text is judged: in a cache, every file is a link that leaves the folder.
+                if not isinstance(text, str) or _leaves_folder(PureWindowsPath(text)):
+                    raise ValueError(
+                        f"{where} names {brief(text)}, which is not a path within the folder"
+                    )
+                shard = shards[text] = path.parent / text
+                if shard not in weights:
+                    raise ValueError(
+                        f"{where} names {brief(text)}, but that .safetensors file is missing"
+                    )
+                unlisted.setdefault(shard, {each.name: each for each in weights[shard].tensors})
+            if not unlisted[shards[text]].pop(name, None):
                 raise ValueError(f"{where} is inconsistent: {text} has no tensor {brief(name)}")
-        return ShardIndex(path, document, list(held))
+        others = {tensor for tensors in unlisted.values() for tensor in tensors.values()}
+        return ShardIndex(path, document, list(unlisted), others)
 
-    def rewritten(self, new_files: Mapping[Path, NewFile]) -> bytes:
+    def rewritten(self, new_files: Mapping[Path, NewFile]) -> Iterator[str]:
         """The index of the files that these shards become, given by their new paths."""
-        old_map = self.document["weight_map"]
-        weight_map: dict[str, str] = {}
-        for path, file in new_files.items():
-            text = path.relative_to(self.path.parent).as_posix()
-            for step in file.steps:
-                first = step.sources[0]
-                # A tensor that is stored twice, or not listed, is found where it was before.
-                if Path(old_map.get(first.name, "")).name == first.path.name:
-                    weight_map |= {tensor.name: text for tensor in step.results}
         total_size = sum(file.data_size for file in new_files.values())
         metadata = (self.document.get("metadata") or {}) | {"total_size": total_size}
-        changes = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
-        return json_bytes(self.document | changes)
+        # The map is too large to build whole, so it is added a line at a time.
+        yield json_text(self.document | {"metadata": metadata}).removesuffix("\n}\n")
+        yield ',\n  "weight_map": {'
+        separator = ""
+        for path, file in new_files.items():
+            shard = json.dumps(path.relative_to(self.path.parent).as_posix())
+            for step in file.steps:
+                for tensor in () if step.sources[0] in self.unlisted else step.results:
+                    yield f"{separator}\n    {json.dumps(tensor.name)}: {shard}"
+                    separator = ","
+        yield "\n  }\n}\n"
+
+
+def listed_shards(root: Path, index: Path) -> set[Path]:
+    """The files that an index names, unchecked. A damaged one names none."""
+    try:
+        texts = set(_read_json(root / index)["weight_map"].values())
+        return {index.parent / text for text in texts}
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return set()
 
 
 def _leaves_folder(path: PureWindowsPath) -> bool:
@@ -98,11 +112,18 @@ class ModelConfig:
         for where, _ in self._quantizations():
             raise already_quantized(self._root, where)
 
-    def for_type(self, to: Format) -> bytes | None:
+    def for_type(self, to: Format) -> str | None:
         """The config of the model once it is decoded and cast, or None if it needs no change."""
-        new = json_bytes(with_type(self.document, to))
+        new = json_text(with_type(self.document, to))
         # No loader takes an 8-bit type to compute in.
-        return None if to.size == 1 or new == json_bytes(self.document) else new
+        return None if to.size == 1 or new == json_text(self.document) else new
+
+
+def stated_type(config: dict[str, Any]) -> Format | None:
+    """The type that a loader will compute in, if the config says."""
+    values = (section.get(key) for section in _sections(config) for key in _TYPE_KEYS)
+    name = next(filter(_names_a_float, values), None)
+    return FORMATS[name.removeprefix("torch.")] if name else None
 
 
 def with_type(old: dict[str, Any], to: Format) -> dict[str, Any]:
@@ -143,5 +164,5 @@ def _read_json(path: Path) -> dict[str, Any]:
     return json_object(path.read_bytes(), str(path))
 
 
-def json_bytes(value: dict[str, Any]) -> bytes:
-    return f"{json.dumps(value, indent=2)}\n".encode()
+def json_text(value: dict[str, Any]) -> str:
+    return f"{json.dumps(value, indent=2)}\n"

@@ -10,9 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from lanewise.convert import names
 from lanewise.convert.files import NewFile, file_contents
-from lanewise.convert.folder import folder_contents, in_order_of_arrival
+from lanewise.convert.folder import folder_contents, in_order_of_arrival, is_old_weights
 from lanewise.convert.losses import Losses
 from lanewise.convert.reader import BlockReader
 from lanewise.convert.settings import QuantizeSettings, Settings, matches
@@ -23,7 +22,8 @@ from lanewise.outputs.folder import OutputFolder
 from lanewise.outputs.paths import real_path
 from lanewise.outputs.signals import stop_if_signalled
 
-_SUFFIXES = (".safetensors", ".npy", ".npz", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5")
+_SUFFIXES = {".safetensors", ".npy", ".npz", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".gguf"}
+_SUFFIXES |= {".ggml", ".onnx", ".h5", ".keras", ".msgpack", ".tflite", ".zip", ".tar", ".gz"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class StepOutcome:
     losses: Losses
 
 
-class _Overflowed(Exception):
+class _Refused(Exception):
     """Leaves the output's `with` block, so that nothing is put in place."""
 
 
@@ -51,42 +51,32 @@ class Conversion:
         self.output = self._output_folder(source, force) if is_folder else self._output_file(force)
         self.outcomes: list[StepOutcome] = []
         self.refused = False
-        """Whether a value overflowed that may not. The rest is then only read, for the report."""
+        """Whether values were lost that may not be. The rest is then only read, for the report."""
 
     def _output_file(self, force: bool) -> OutputFile:
         suffix = self.contents.converted[Path()].source.suffix
-        if self.out.suffix in _SUFFIXES and self.out.suffix != suffix:
+        if self.out.suffix.lower() in _SUFFIXES - {suffix}:
             raise ValueError(f"{self.out} must end in {suffix}, the input's format")
-        return OutputFile(self.out, self.contents.inputs, replace=force)
+        return OutputFile(self.out, self.contents.inputs, force, made_from=self.contents.inputs)
 
     def _output_folder(self, source: Path, force: bool) -> OutputFolder:
+        if self.out.suffix.lower() in _SUFFIXES:
+            raise ValueError(
+                f"{self.out} is named as a file, but the folder {source} becomes a folder of "
+                ".safetensors files; give it a name with no such ending"
+            )
         real_source, real_out = real_path(source), real_path(self.out)
         if real_out.is_relative_to(real_source) or real_source.is_relative_to(real_out):
             raise ValueError(
                 f"{self.out} and {source} must be apart, with neither inside the other"
             )
-        files = in_order_of_arrival(self.contents)
-        weight_folders = {path.parent for path in self.contents.converted}
-        models = {names.untyped_model_of(path) for path in self.contents.converted}
-        model_files = [file for file in files if names.is_model_file(file)]
-
-        def is_old_weights(path: Path) -> bool:
-            is_weights_or_index = names.is_weights(path) or names.is_index(path)
-            if path.parent not in weight_folders or not is_weights_or_index:
-                return False
-            if names.untyped_model_of(path) in models:
-                return True
-            # A folder in which no model is replaced may be a collection of unrelated ones.
-            # This is asked only now, after the files that a killed run had moved are back.
-            beside = (file for file in model_files if file.parent == path.parent)
-            holds_old_model = any((self.out / file).exists() for file in beside)
-            return holds_old_model and not names.is_adapter(path)
-
-        return OutputFolder(self.out, files, self.contents.inputs, force, is_old_weights)
+        files = in_order_of_arrival(source, self.contents)
+        is_outdated = is_old_weights(self.out, self.contents)
+        return OutputFolder(self.out, files, self.contents.inputs, force, is_outdated)
 
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told of each number of bytes that is read."""
-        with suppress(_Overflowed), workers_for(self.contents.steps, advance) as workers:
+        with suppress(_Refused), workers_for(self.contents.steps, advance) as workers:
             if isinstance(self.output, OutputFolder):
                 with self.output.opened() as folder:
                     self._write_folder(folder, workers)
@@ -94,14 +84,14 @@ class Conversion:
                 with self.output.opened() as file:
                     self._write_tensors(Path(), self.contents.converted[Path()], file, workers)
                     if self.refused:
-                        raise _Overflowed
+                        raise _Refused
 
     def _write_folder(self, folder: Path, workers: Workers) -> None:
         for path, new_file in self.contents.converted.items():
             with (folder / path).open("xb") as file:
                 self._write_tensors(path, new_file, file, workers)
         if self.refused:
-            raise _Overflowed
+            raise _Refused
         buffer = workers.reader.buffer("input", COPY_BYTES)
         for path, source in self.contents.copied.items():
             with (folder / path).open("xb") as file:
@@ -111,7 +101,7 @@ class Conversion:
                     stop_if_signalled()
         for path, text in self.contents.rewritten.items():
             with (folder / path).open("xb") as file:
-                file.write(text)
+                file.writelines(map(str.encode, text))
 
     def _write_tensors(
         self, path: Path, new_file: NewFile, file: BinaryIO, workers: Workers
@@ -137,14 +127,26 @@ class Conversion:
         workers.run(parts, shared)
         assert self.refused or writer.written == new_file.data_size
         self.outcomes += outcomes
+        self.refused |= any(map(self.underflows, outcomes))
+
+    def underflows(self, outcome: StepOutcome) -> bool:
+        """Whether a tensor is too small for the new type, and may not be."""
+        settings = self.settings
+        if not isinstance(settings, Settings) or settings.allow_underflow:
+            return False
+        # A bias that training had no use for is tiny in many sound models.
+        is_bias = outcome.step.sources[0].name.endswith("bias")
+        return not is_bias and outcome.losses.is_underflow(settings.to)
 
 
 class _TensorWriter:
     """The header fixes where each tensor lies, so any thread can write its bytes as they come."""
 
     def __init__(self, new_file: NewFile, file: BinaryIO) -> None:
-        self._file, self._starts, self._lock = file, new_file.starts(), threading.Lock()
-        self._position = file.write(new_file.header)
+        self._file, self._lock = file, threading.Lock()
+        starts = new_file.source.write_header(new_file.tensors, file)
+        self._starts = {each.name: at for each, at in zip(new_file.tensors, starts, strict=False)}
+        self._position = file.tell()
         self.written = 0
 
     def write(self, result: ResultBytes) -> None:

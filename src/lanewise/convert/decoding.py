@@ -25,7 +25,7 @@ _E8M0_NAN = 255
 _MXFP4, _GROUP, _GROUP_BYTES = SCHEMES["mxfp4"], 32, 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class CodedWeight:
     """A quantized matrix in the input, whose parts are known to fit together."""
 
@@ -59,11 +59,14 @@ class CodedWeight:
 class DecodeStep(ConversionStep):
     """Decodes to float32, as loaders do. The cast that follows counts what it loses."""
 
-    def __init__(self, weight: CodedWeight, options: CastOptions) -> None:
+    def __init__(
+        self, weight: CodedWeight, options: CastOptions, shape: tuple[int, ...] = ()
+    ) -> None:
+        """`shape` is the result's, if it is a stack of matrices."""
         self._weight, self._options = weight, options
         parts = (weight.codes, weight.scales, weight.zero_points, weight.global_scale)
         self.sources = [tensor for tensor in parts if tensor]
-        self.results = (Tensor.of(weight.name, options.to, weight.shape),)
+        self.results = (Tensor.of(weight.name, options.to, shape or weight.shape),)
         height, width = weight.shape
         self.parts = range(
             0, height, compressed.band_rows(width, weight.row_multiple, BLOCK_VALUES)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from lanewise.convert import checkpoints, refusals, scaled
@@ -14,7 +17,8 @@ from lanewise.convert.npy import Npy
 from lanewise.convert.safetensors import Safetensors
 from lanewise.convert.settings import QuantizeSettings, Settings
 from lanewise.convert.steps import ConversionStep, plain_step
-from lanewise.convert.weights import StoredTensor, Weights
+from lanewise.convert.weights import StoredTensor, Weights, brief
+from lanewise.formats import FORMATS, Format
 from lanewise.schemes import Scheme
 
 # How files begin that are often taken for weights that can be read.
@@ -35,23 +39,14 @@ class NewFile:
         self.source = source
         # In this order the input is read from its start to its end.
         self.steps = sorted(steps, key=lambda step: step.sources[0].start)
-        try:
-            results = [tensor for step in self.steps for tensor in step.results]
-            self.header, self.tensors = source.lay_out(results)
-        except ValueError as error:
-            raise ValueError(f"{source.path}: {error}") from None
+        self.tensors = source.in_order([tensor for step in self.steps for tensor in step.results])
+        for name, following in pairwise(sorted(tensor.name for tensor in self.tensors)):
+            if name == following:
+                raise ValueError(f"{source.path}: it would get two tensors named {brief(name)}")
 
     @property
     def data_size(self) -> int:
         return sum(tensor.size for tensor in self.tensors)
-
-    def starts(self) -> dict[str, int]:
-        """Where each tensor's bytes begin."""
-        starts, position = {}, len(self.header)
-        for tensor in self.tensors:
-            starts[tensor.name] = position
-            position += tensor.size
-        return starts
 
 
 @dataclass
@@ -61,8 +56,10 @@ class Contents:
     inputs: list[Path]
     converted: dict[Path, NewFile] = field(default_factory=dict)
     copied: dict[Path, Path] = field(default_factory=dict)
-    rewritten: dict[Path, bytes] = field(default_factory=dict)
+    rewritten: dict[Path, Iterable[str]] = field(default_factory=dict)
     left_out: list[Path] = field(default_factory=list)
+    outside: list[Path] = field(default_factory=list)
+    """Links that lead out of the model, which are left out too."""
     renamed: dict[Path, Path] = field(default_factory=dict)
     """The new name of each file whose old one named a type that it no longer has."""
     uncast: list[Path] = field(default_factory=list)
@@ -104,11 +101,15 @@ def file_contents(path: Path, settings: Settings | QuantizeSettings) -> Contents
 
 
 def plan_model(
-    shards: Mapping[Path, Weights], settings: Settings, formats: Sequence[WeightFormat] = ()
+    shards: Mapping[Path, Weights],
+    settings: Settings,
+    formats: Sequence[WeightFormat] = (),
+    stated: Format | None = None,
 ) -> dict[Path, NewFile]:
     """Plans the files of one model together, as a step may need tensors from several of them.
 
-    `formats` are the ways in which its config says that it is quantized.
+    `formats` are the ways in which its config says that it is quantized, and `stated` is
+    the type that it names.
     """
     for file in shards.values():
         if settings.to.name not in file.floats:
@@ -116,7 +117,7 @@ def plan_model(
                 f"{file.path}: a {file.suffix} file cannot hold {settings.to}; "
                 f"choose from {', '.join(file.floats)}"
             )
-    return new_files(shards, _steps(list(shards.values()), settings, formats))
+    return new_files(shards, _steps(list(shards.values()), settings, formats, stated))
 
 
 def new_files(
@@ -133,13 +134,16 @@ def new_files(
 
 
 def _steps(
-    files: Sequence[Weights], settings: Settings, formats: Sequence[WeightFormat]
+    files: Sequence[Weights],
+    settings: Settings,
+    formats: Sequence[WeightFormat],
+    stated: Format | None,
 ) -> list[ConversionStep]:
     """Tensors that belong together are taken first. Each of the rest is then cast or kept."""
     tensors = [tensor for file in files for tensor in file.tensors]
     if any(isinstance(file, Npy) for file in files):
         # Its one array is named after the file, so the name says nothing of a layout.
-        return [plain_step(tensor, settings) for tensor in tensors]
+        return [plain_step(tensor, settings, False) for tensor in tensors]
     decoding = checkpoints.decoding_steps(tensors, formats, settings)
     rest = _not_taken(tensors, decoding)
     widening = scaled.widening_steps(files, rest, settings)
@@ -152,7 +156,18 @@ def _steps(
     expects_scales = formats or widening or any(map(scaled.has_layer_formats, files))
     if expects_scales and not scaled.has_model_mark(files):
         refusals.refuse_unscaled(rest, "though the model is a scaled one")
-    return steps + [plain_step(tensor, settings) for tensor in rest]
+    is_narrow = (not stated or stated.size <= 2) if steps else _is_narrow(rest, stated)
+    return steps + [plain_step(tensor, settings, is_narrow) for tensor in rest]
+
+
+def _is_narrow(tensors: Sequence[StoredTensor], stated: Format | None) -> bool:
+    """Whether a model is one of 16 bits or fewer, so that any wider tensor is wide on purpose."""
+    floats = [tensor for tensor in tensors if tensor.float_format]
+    values = Counter[bool]()
+    for tensor in [tensor for tensor in floats if len(tensor.shape) > 1] or floats:
+        values[FORMATS[tensor.type].size <= 2] += math.prod(tensor.shape)
+    # A config may state a narrow type for weights that are all still wide.
+    return values[True] > (0 if stated and stated.size <= 2 else values[False])
 
 
 def _not_taken(tensors: list[StoredTensor], steps: Sequence[ConversionStep]) -> list[StoredTensor]:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from lanewise.convert import names, variants
-from lanewise.convert.config import ModelConfig, ShardIndex, json_bytes
+from lanewise.convert.config import ModelConfig, ShardIndex, json_text, listed_shards, stated_type
 from lanewise.convert.files import Contents, new_files, plan_model, read_weights
+from lanewise.convert.listing import list_model
 from lanewise.convert.quantizing import plan_quantization
 from lanewise.convert.refusals import already_quantized
 from lanewise.convert.settings import QuantizeSettings, Settings
 from lanewise.convert.weights import Weights
 from lanewise.formats import Format
-
-MAX_ENTRIES = 100_000
 
 _QUANTIZATION_FILES = (
     "quantize_config.json",
@@ -28,8 +27,13 @@ _QUANTIZATION_FILES = (
 
 
 def folder_contents(root: Path, settings: Settings | QuantizeSettings) -> Contents:
-    paths = _entries(root)
+    paths, private, outside = list_model(root)
     contents = Contents(inputs=[root, *(root / path for path in paths)])
+    contents.left_out, contents.outside = private, outside
+    if isinstance(settings, Settings):
+        misnamed = variants.misnamed_folders(root, paths, settings.to)
+        paths = [path for path in paths if misnamed.isdisjoint(path.parents)]
+        contents.left_out += misnamed
     weights = set(filter(names.is_weights, paths))
     if not weights:
         others = [path for path in paths if names.is_other_weights(path, weights)]
@@ -42,8 +46,6 @@ def folder_contents(root: Path, settings: Settings | QuantizeSettings) -> Conten
         beside_weights = path.parent in weight_folders
         if path in weights or names.is_index(path):
             model_files.append(path)
-        elif names.is_bookkeeping(path):
-            contents.left_out.append(path)
         elif names.is_pytorch_weights(path) and not beside_weights and _is_part(root, path.parent):
             contents.copied[path] = root / path
             contents.uncast.append(path)
@@ -96,16 +98,17 @@ class _ModelFiles:
 
 
 def _plan_casts(root: Path, paths: list[Path], settings: Settings, contents: Contents) -> None:
-    formats = {}
+    configs = {}
     for path in sorted({path.with_name("config.json") for path in paths if names.is_weights(path)}):
         if path in contents.copied:
             config = ModelConfig(root, path)
-            formats[path.parent] = config.weight_formats()
+            configs[path.parent] = config.weight_formats(), stated_type(config.document)
             if text := config.for_type(settings.to):
-                contents.rewritten[path] = text
+                contents.rewritten[path] = [text]
     files = _ModelFiles(root, paths, settings.to)
     for shards in files.models:
-        contents.converted |= plan_model(shards, settings, formats.get(min(shards).parent, ()))
+        formats, stated = configs.get(min(shards).parent, ([], None))
+        contents.converted |= plan_model(shards, settings, formats, stated)
     files.finish(contents)
 
 
@@ -119,6 +122,10 @@ def _plan_quantization(
     config = ModelConfig(root, config_path)
     config.refuse_quantized()
     own = [path for path in paths if names.is_transformers_weights(path)]
+    listed = {
+        shard for index in filter(names.is_index, own) for shard in listed_shards(root, index)
+    }
+    own += [path for path in paths if path in listed and path not in own]
     files = _ModelFiles(root, own, None)
     if len(files.models) != 1:
         raise ValueError(
@@ -129,7 +136,7 @@ def _plan_quantization(
     plan = plan_quantization(root, list(shards.values()), config.document, settings)
     contents.converted, contents.scheme = new_files(shards, plan.steps), plan.scheme
     contents.cautions = plan.cautions
-    contents.rewritten[config_path] = json_bytes(plan.config)
+    contents.rewritten[config_path] = [json_text(plan.config)]
     files.finish(contents)
     for path in sorted(set(paths) - set(own)):
         if names.is_second_copy(path):
@@ -148,38 +155,36 @@ def _models(paths: Iterable[Path], indexes: Sequence[ShardIndex]) -> Iterable[li
     return models.values()
 
 
-def in_order_of_arrival(contents: Contents) -> list[Path]:
-    """The output's files. A loader starts from the last ones, so it never finds half a model."""
+def in_order_of_arrival(root: Path, contents: Contents) -> dict[Path, Path]:
+    """Each of the output's files, and the input that it is made from.
+
+    A loader starts from the last ones, so it never finds half a model.
+    """
 
     def position(path: Path) -> tuple[bool, bool, bool]:
         is_entry_point = str(path) in ("config.json", "model_index.json", "modules.json")
         return is_entry_point, names.is_index(path), path in contents.converted
 
-    return sorted([*contents.copied, *contents.converted, *contents.rewritten], key=position)
+    old_names = {new: old for old, new in contents.renamed.items()}
+    files = sorted([*contents.copied, *contents.converted, *contents.rewritten], key=position)
+    return {file: root / old_names.get(file, file) for file in files}
 
 
-class _Pending(NamedTuple):
-    path: Path
-    above: tuple[Path, ...]
-    """The real folders that were entered on the way to it."""
+def is_old_weights(out: Path, contents: Contents) -> Callable[[Path], bool]:
+    """Tells the files in `out` that belong to a model which the new output replaces.
 
+    Those are its shards, variants and index by their names, and whatever that index lists.
+    """
+    models = {names.untyped_model_of(path) for path in (*contents.converted, *contents.rewritten)}
 
-def _entries(root: Path) -> list[Path]:
-    """Its files, through any links, and the folders that are left out whole."""
-    paths: list[Path] = []
-    pending = [_Pending(root, ())]
-    for path, above in pending:
-        is_unread = names.is_bookkeeping(path) or path.suffix == ".mlpackage"
-        if path.is_file() or (is_unread and path != root):
-            paths.append(path.relative_to(root))
-        elif not path.is_dir():
-            fault = "is not a regular file" if path.exists() else "is a link to a missing file"
-            raise ValueError(f"{path} {fault}")
-        elif any(folder.is_relative_to(path.resolve()) for folder in above):
-            raise ValueError(f"{path} is a link to a folder that holds it")
-        else:
-            entered = (*above, path.resolve())
-            pending += [_Pending(child, entered) for child in path.iterdir()]
-        if len(pending) > MAX_ENTRIES:
-            raise ValueError(f"{root} has over {MAX_ENTRIES:,} files, too many for a model")
-    return sorted(paths)
+    def is_named_as_one(path: Path) -> bool:
+        is_weights_or_index = names.is_weights(path) or names.is_index(path)
+        return is_weights_or_index and names.untyped_model_of(path) in models
+
+    # An index is read only when it is needed, after the files that a killed run moved are back.
+    def is_listed(path: Path) -> bool:
+        beside = (path.with_name(name) for name in os.listdir(out / path.parent))
+        indexes = (each for each in beside if names.is_index(each) and is_named_as_one(each))
+        return names.is_weights(path) and any(path in listed_shards(out, each) for each in indexes)
+
+    return lambda path: is_named_as_one(path) or is_listed(path)

@@ -47,6 +47,9 @@ class Losses:
     zeroed: int = 0
     largest_error: float = 0.0
     """Among the values that are finite before and after."""
+    nonzero: int = 0
+    greatest: float = 0.0
+    """How many of the input's values are not zero, and their greatest finite magnitude."""
     squared_error: float = 0.0
     squared_values: float = 0.0
     """Quantizing gives these two sums in place of the fields above."""
@@ -56,7 +59,15 @@ class Losses:
         """The norm of the errors as a share of the norm of the values."""
         return math.sqrt(self.squared_error / self.squared_values) if self.squared_values else 0.0
 
+    def is_underflow(self, to: Format) -> bool:
+        """Whether a tensor's values are too small for the type that they were cast to."""
+        is_mostly_error = self.largest_error > 0 and self.greatest < 4 * to.min_subnormal
+        # In a wider type, the values that become zero are those of dead channels.
+        return is_mostly_error or (to.size == 1 and 2 * self.zeroed > self.nonzero)
+
     def add(self, other: Losses) -> None:
+        self.nonzero += other.nonzero
+        self.greatest = max(self.greatest, other.greatest)
         self.overflowed += other.overflowed
         self.zeroed += other.zeroed
         self.largest_error = max(self.largest_error, other.largest_error)
@@ -78,17 +89,20 @@ class LossLanes(NamedTuple):
     overflowed: Lanes
     zeroed: Lanes
     largest_error: Lanes
+    nonzero: Lanes
+    greatest: Lanes
 
 
 @dataclass(frozen=True)
 class LossCounter(Reducer[LossLanes]):
-    """Reduces values and their casts to the first three fields of `Losses`."""
+    """Reduces values and their casts to the first five fields of `Losses`."""
 
     cast: Cast
 
     @property
     def results(self) -> tuple[Format, ...]:
-        return FORMATS["int64"], FORMATS["int64"], FORMATS["float64"]
+        count, real = FORMATS["int64"], FORMATS["float64"]
+        return count, count, real, count, real
 
     @property
     def lane_size(self) -> int:
@@ -99,8 +113,8 @@ class LossCounter(Reducer[LossLanes]):
         return F64 if 8 in (self.cast.source.size, self.cast.target.size) else F32
 
     def identity(self) -> LossLanes:
-        none = constant(0, self._real.signed)
-        return LossLanes(none, none, constant(0, self._real))
+        none, zero = constant(0, self._real.signed), constant(0, self._real)
+        return LossLanes(none, none, zero, none, zero)
 
     def lift(self, elements: Elements) -> LossLanes:
         (x, y), counter = elements.inputs, self._real.signed
@@ -110,17 +124,26 @@ class LossCounter(Reducer[LossLanes]):
         with when(any_lane(abs(before) > self.cast.target.max_value), rare=True):
             overflowed.value = self._overflows(before, after).to(counter)
         zeroed, error = (after == 0) & (before != 0), abs(after - before)
-        return LossLanes(overflowed.value, zeroed.to(counter), where(isfinite(error), error, 0))
+        return LossLanes(
+            overflowed.value,
+            zeroed.to(counter),
+            where(isfinite(error), error, 0),
+            (before != 0).to(counter),
+            where(isfinite(before), abs(before), 0),
+        )
 
     def merge(self, earlier: LossLanes, later: LossLanes) -> LossLanes:
         return LossLanes(
             earlier.overflowed + later.overflowed,
             earlier.zeroed + later.zeroed,
             maximum(later.largest_error, earlier.largest_error),
+            earlier.nonzero + later.nonzero,
+            maximum(later.greatest, earlier.greatest),
         )
 
     def finish(self, state: LossLanes, counts: Counts) -> tuple[Lanes, ...]:
-        return state.overflowed.to(I64), state.zeroed.to(I64), state.largest_error.to(F64)
+        types = I64, I64, F64, I64, F64
+        return tuple(total.to(type) for total, type in zip(state, types, strict=True))
 
     def _overflows(self, before: Lanes, after: Lanes) -> Lanes:
         # Saturation and directed rounding hide an overflow. Half the value rounds to half of what
@@ -156,10 +179,7 @@ class BlockCaster:
         if padded not in self._programs:
             self._programs[padded] = self._program(padded)
         self._programs[padded].run(self._views[:1], self._views[1:], (), fresh=True)
-        overflowed, zeroed, largest_error = map(np.ndarray.item, self._totals)
-        losses.overflowed += overflowed
-        losses.zeroed += zeroed
-        losses.largest_error = max(losses.largest_error, largest_error)
+        losses.add(Losses(*map(np.ndarray.item, self._totals)))
         return self._y.data[: count * self._to.size]
 
     def _program(self, count: int) -> Program:

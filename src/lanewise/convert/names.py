@@ -9,8 +9,15 @@ from lanewise.convert.settings import SHORT_NAMES
 
 _INDEX = re.compile(r".*\.safetensors(\.\w+)?\.index(\.\w+)?\.json")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(?P<count>\d+)")
-# Records of where the files came from, the stand-ins that macOS leaves, and unfinished outputs.
-_BOOKKEEPING = re.compile(r"\.git|\.cache|\._.*|lost\+found|\.lanewise-.*\.partial")
+_STANDARD_STEM = re.compile(r"(model|(diffusion_)?pytorch_model|consolidated)\b")
+# Hidden files, credentials, and the records of tools. .gitattributes says how a hub stores a model.
+_PRIVATE = re.compile(
+    r"\.(?!gitattributes$).*|lost\+found|__pycache__|wandb|id_(rsa|dsa|ecdsa|ed25519)"
+    r"|.*\.(env|pem|key|p12|pfx)"
+    r"|((hf|api|access|auth|client|aws)[-_])?(token|secrets?|credentials?|passwords?|(?<=_)keys?)"
+    r"(\.(txt|json|ya?ml|toml|ini|cfg))?|stored_tokens",
+    re.IGNORECASE | re.DOTALL,
+)
 # What transformers, accelerate and DeepSpeed save in order to resume training.
 _TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)([-_.].*)?"
@@ -25,7 +32,6 @@ _OTHER_FORMATS = re.compile(
 _ARCHIVE = re.compile(r"(?P<stem>.*)\.(bin|pt|pth|pkl|npz)(\.index(\.\w+)?\.json)?")
 _MODEL_STEM = re.compile(r"(?!tokenizer|vocab).*(model|weights|consolidated).*")
 _PYTORCH_WEIGHTS = re.compile(r"\w*(pytorch|adapter)_model.*\.bin(\.index(\.\w+)?\.json)?")
-_ADAPTER = re.compile(r"adapter|lora", re.IGNORECASE)
 
 _TYPE_BY_TAG = SHORT_NAMES | {name: name for name in SHORT_NAMES.values()}
 _TYPE_BY_TAG |= {"fp8": "float8"}
@@ -45,31 +51,24 @@ _TYPE_TAG = re.compile(
 
 
 def is_weights(path: Path) -> bool:
-    return path.suffix == ".safetensors" and not (is_bookkeeping(path) or is_training_state(path))
+    return path.suffix == ".safetensors" and not (is_private(path) or is_training_state(path))
 
 
 def is_index(path: Path) -> bool:
-    return bool(_INDEX.fullmatch(path.name)) and not (
-        is_bookkeeping(path) or is_training_state(path)
-    )
+    return bool(_INDEX.fullmatch(path.name)) and not (is_private(path) or is_training_state(path))
 
 
-def is_model_file(path: Path) -> bool:
-    """Whether it marks a folder as one model's. A README, say, may lie in any folder."""
-    return is_weights(path) or is_index(path) or path.name == "config.json"
+def has_standard_name(path: Path) -> bool:
+    """Whether a library would save a whole model under such a name."""
+    return bool(_STANDARD_STEM.match(path.name))
 
 
-def is_bookkeeping(path: Path) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(path.name))
+def is_private(path: Path) -> bool:
+    return bool(_PRIVATE.fullmatch(path.name))
 
 
 def is_training_state(path: Path) -> bool:
     return bool(_TRAINING_STATE.fullmatch(path.name))
-
-
-def is_adapter(path: Path) -> bool:
-    """Whether it holds what was trained on top of a model, and is often kept in its folder."""
-    return bool(_ADAPTER.search(path.name))
 
 
 def is_pytorch_weights(path: Path) -> bool:
@@ -77,8 +76,8 @@ def is_pytorch_weights(path: Path) -> bool:
 
 
 def is_transformers_weights(path: Path) -> bool:
-    """Whether a .safetensors file or index belongs to the model that transformers would load."""
-    return len(path.parts) == 1 and path.name.startswith(("model", "pytorch_model"))
+    """Whether a .safetensors file or index has a name that transformers looks for."""
+    return str(untyped_model_of(path)) in ("model.safetensors", "pytorch_model.safetensors")
 
 
 def is_second_copy(path: Path) -> bool:
@@ -105,7 +104,9 @@ def is_one_of_several_shards(name: str) -> bool:
 
 def model_of(path: Path) -> Path:
     """A path that all the shards of one model, and their index, have in common."""
-    return path.with_name(_SHARD_NUMBER.sub("", path.name.removesuffix(".index.json")))
+    name = _SHARD_NUMBER.sub("", path.name.removesuffix(".index.json"))
+    # Some publishers' shards are named as model.safetensors-00001-of-00002.safetensors is.
+    return path.with_name(name.replace(".safetensors.safetensors", ".safetensors"))
 
 
 def untyped_model_of(path: Path) -> Path:
@@ -117,6 +118,11 @@ def named_type(path: Path) -> str | None:
     """The type that a variant's name promises: model.fp16.safetensors gives float16."""
     tag = _TYPE_TAG.search(path.name)
     return _TYPE_BY_TAG[tag["tag"].lower()] if tag else None
+
+
+def type_of_folder(folder: Path) -> str | None:
+    """The type that a folder such as fp16/ promises."""
+    return _TYPE_BY_TAG.get(folder.name.lower())
 
 
 def without_type(path: Path) -> Path:

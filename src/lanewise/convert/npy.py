@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -52,7 +52,7 @@ class Npy(Weights):
         tensor = StoredTensor(path.stem, dtype.name, shape, size, path, start, not dtype.isnative)
         return Npy(path, [tensor], None, dtype, fortran_order)
 
-    def lay_out(self, tensors: Sequence[Tensor]) -> tuple[bytes, Sequence[Tensor]]:
+    def write_header(self, tensors: Sequence[Tensor], file: BinaryIO) -> Iterable[int]:
         (tensor,) = tensors
         # A tensor that is copied keeps its byte order.
         dtype = self.dtype if tensor is self.tensors[0] else FORMATS[tensor.type].dtype
@@ -61,6 +61,5 @@ class Npy(Weights):
             "fortran_order": self.fortran_order,
             "shape": tensor.shape,
         }
-        header = io.BytesIO()
-        npy.write_array_header_1_0(header, fields)
-        return header.getvalue(), tensors
+        npy.write_array_header_1_0(file, fields)
+        return [file.tell()]

@@ -23,6 +23,7 @@ _SCALE = re.compile(r"scal(e|ing)|amax|absmax|zero_point", re.IGNORECASE)
 # These are parameters of ordinary models.
 _NOT_A_SCALE = re.compile(r"scale_shift|logit_scale|timestep_scale|layer_?scale")
 _INTEGER_WEIGHT = re.compile(r"weight|^w$|kernel|codes|_blocks|_data|_proj")
+_BUFFER = re.compile(r"bias|mask|ind(ex|ices)|idx|ids|zero")
 # Some files keep all the scales under one prefix, as in scales.fc.weight.
 _SCALES_PREFIX = re.compile(r"^(\w+_)?scales?(_inv)?\.")
 # This bounds the search, which would otherwise be quadratic in the length of a name.
@@ -125,5 +126,7 @@ def _may_hold_codes(tensor: StoredTensor) -> bool:
     if tensor.is_float8:
         is_weight = len(tensor.shape) > 1 or _leaf(tensor.name) == "weight"
     else:
-        is_weight = "int" in tensor.type and bool(_INTEGER_WEIGHT.search(_leaf(tensor.name)))
+        leaf = _leaf(tensor.name)
+        is_table = len(tensor.shape) > 1 and tensor.type != "int64" and not _BUFFER.search(leaf)
+        is_weight = "int" in tensor.type and (is_table or bool(_INTEGER_WEIGHT.search(leaf)))
     return is_weight and not _is_scale(tensor)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from operator import itemgetter
 
 from rich.filesize import decimal
 
@@ -28,9 +27,11 @@ def table(conversion: Conversion) -> Iterator[str]:
     """A line for each step, under the name of its file if there are several."""
     outcomes = conversion.outcomes
     heading = "tensor", "type", "shape"
-    rows = [(_columns(outcome), outcome) for outcome in outcomes]
-    by_column = zip(heading, *(columns for columns, _ in rows), strict=True)
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in by_column]
+    widths = list(map(len, heading))
+    for columns in map(_columns, outcomes):
+        widths = [
+            min(max(pair), _WIDEST_COLUMN) for pair in zip(widths, map(len, columns), strict=True)
+        ]
 
     def line(columns: tuple[str, ...], rest: str) -> str:
         return "  ".join([*map(str.ljust, columns, widths), rest])
@@ -38,23 +39,31 @@ def table(conversion: Conversion) -> Iterator[str]:
     is_cast = conversion.contents.scheme is None
     cells = _cast_cells if is_cast else _quantization_cells
     yield line(heading, _CAST_HEADING if is_cast else _QUANTIZATION_HEADING)
-    for file, within in groupby(rows, lambda row: row[1].file):
+    for file, within in groupby(outcomes, lambda outcome: outcome.file):
         if len(conversion.contents.converted) > 1:
             yield f"{file}:"
-        for columns, outcome in sorted(within, key=itemgetter(0)):
-            yield line(columns, outcome.step.note or cells(outcome))
+        for outcome in sorted(within, key=lambda outcome: outcome.step.sources[0].name):
+            yield line(_columns(outcome), outcome.step.note or cells(outcome))
 
 
-def refusal(conversion: Conversion) -> str:
-    counts = [outcome.losses.overflowed for outcome in conversion.outcomes]
-    tensors = sum(count > 0 for count in counts)
+def refusal(conversion: Conversion) -> Iterator[str]:
     assert isinstance(conversion.settings, Settings)
     to = conversion.settings.to
-    return (
-        f"Nothing was written: {_counted(sum(counts), 'value')} in "
-        f"{_counted(tensors, 'tensor')} would overflow {to}, which ends at "
-        f"±{to.max_value:g}. Clamp with --saturate, or leave tensors as they are with --keep."
-    )
+    counts = [each.losses.overflowed for each in conversion.outcomes if each.losses.overflowed]
+    if counts and not conversion.settings.saturate:
+        yield (
+            f"Nothing was written: {_counted(sum(counts), 'value')} in "
+            f"{_counted(len(counts), 'tensor')} would overflow {to}, which ends at "
+            f"±{to.max_value:g}. Clamp with --saturate, or leave tensors as they are with --keep."
+        )
+    if small := list(filter(conversion.underflows, conversion.outcomes)):
+        better = "Scale them with --to fp8" if to.size == 1 else "Choose a type of greater range"
+        yield (
+            f"Nothing was written: {_counted(len(small), 'tensor')}, such as "
+            f"{small[0].step.sources[0].name}, would be lost in {to}, which has nothing between 0 "
+            f"and {to.min_subnormal:.3g}. {better}, leave them as they are with --keep, or accept "
+            "the loss with --allow-underflow."
+        )
 
 
 def summary(conversion: Conversion) -> Iterator[str]:
@@ -68,7 +77,9 @@ def summary(conversion: Conversion) -> Iterator[str]:
         "Renamed": [f"{old} to {new}" for old, new in contents.renamed.items()],
         "Copied but not cast, as there is no .safetensors file beside it": contents.uncast,
         "Copied but not quantized": contents.unquantized,
+        "Copied": sorted(contents.copied.keys() - {*contents.uncast, *contents.unquantized}),
         "Left out": contents.left_out,
+        "Left out, as links that lead out of the model": contents.outside,
         "Deleted from the old output": output.deleted if isinstance(output, OutputFolder) else [],
     }
     for label, paths in lists.items():

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 from lanewise.convert.weights import (
     MAX_JSON_BYTES,
@@ -19,6 +20,7 @@ from lanewise.convert.weights import (
     Weights,
     brief,
     json_object,
+    shared,
 )
 from lanewise.formats import FORMATS
 
@@ -59,7 +61,7 @@ class Safetensors(Weights):
             raise ValueError(f"its header claims {length:,} bytes, over the limit of 100 MB")
         if 8 + length > file_size:
             raise ValueError(f"it is truncated: it ends within its header of {length:,} bytes")
-        header = json_object(file.read(length), "its header")
+        header = json_object(file.read(length), "its header", _compact)
         metadata = header.pop(_METADATA, None)
         if metadata is not None and not (
             isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())
@@ -69,25 +71,52 @@ class Safetensors(Weights):
         _check_tiling(tensors, 8 + length, file_size)
         return Safetensors(path, tensors, metadata)
 
-    def lay_out(self, tensors: Sequence[Tensor]) -> tuple[bytes, Sequence[Tensor]]:
+    def in_order(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # The widest come first, so that every tensor is aligned for those who map the file.
-        tensors = sorted(tensors, key=lambda tensor: -_BITS[_code(tensor)])
-        header: dict[str, Any] = {} if self.metadata is None else {_METADATA: self.metadata}
+        return sorted(tensors, key=lambda tensor: -_BITS[_code(tensor)])
+
+    def write_header(self, tensors: Sequence[Tensor], file: BinaryIO) -> Iterable[int]:
+        file.write(bytes(8) + b"{")
+        for number, member in enumerate(self._members(tensors)):
+            file.write(f"{',' * (number > 0)}{member}".encode())
+        file.write(b"}" + b" " * (-(file.tell() + 1) % 8))
+        end = file.tell()
+        if end - 8 > MAX_JSON_BYTES:
+            raise ValueError(f"{self.path}: its new header would be over the limit of 100 MB")
+        file.seek(0)
+        file.write((end - 8).to_bytes(8, "little"))
+        return accumulate((tensor.size for tensor in tensors), initial=end)
+
+    def _members(self, tensors: Sequence[Tensor]) -> Iterator[str]:
+        """One at a time, since a whole header takes more memory than all else."""
+        encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+        if self.metadata is not None:
+            yield f'"{_METADATA}":{encode(self.metadata)}'
         start = 0
         for tensor in tensors:
-            if tensor.name in header:
-                raise ValueError(f"it would get two tensors named {brief(tensor.name)}")
-            header[tensor.name] = {
-                "dtype": _code(tensor),
-                "shape": tensor.shape,
-                "data_offsets": [start, start + tensor.size],
-            }
-            start += tensor.size
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        if len(text) > MAX_JSON_BYTES:
-            raise ValueError("its new header would be over the limit of 100 MB")
-        return len(text).to_bytes(8, "little") + text, tensors
+            shape, end = ",".join(map(str, tensor.shape)), start + tensor.size
+            yield (
+                f'{encode(tensor.name)}:{{"dtype":"{_code(tensor)}","shape":[{shape}],'
+                f'"data_offsets":[{start},{end}]}}'
+            )
+            start = end
+
+
+class _Entry(NamedTuple):
+    """What a header says of a tensor, in a fifth of the room of its JSON object."""
+
+    code: Any
+    shape: Any
+    offsets: Any
+
+
+def _compact(fields: dict[str, Any]) -> _Entry | dict[str, Any]:
+    code, shape, offsets = map(fields.get, ("dtype", "shape", "data_offsets"))
+    # The header and its metadata are objects too, and may have any keys.
+    if not isinstance(code, str) or not isinstance(offsets, list):
+        return fields
+    shape = shared(tuple(shape)) if _are_counts(shape) else shape
+    return _Entry(shared(code), shape, tuple(offsets) if _are_counts(offsets) else offsets)
 
 
 def _code(tensor: Tensor) -> str:
@@ -98,24 +127,22 @@ def _tensor(name: str, fields: Any, path: Path, data_start: int) -> StoredTensor
     def fault(rule: str) -> ValueError:
         return ValueError(f"tensor {brief(name)} {rule}")
 
-    if not isinstance(fields, dict) or not fields.keys() >= {"dtype", "shape", "data_offsets"}:
+    if not isinstance(fields, _Entry):
         raise fault("must have a dtype, a shape and data_offsets")
-    code, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
-    if not isinstance(code, str) or code not in _BITS:
+    code, shape, offsets = fields
+    if code not in _BITS:
         raise fault(f"has the unknown type {brief(code)}")
-    if not _are_counts(shape) or len(shape) > _MAX_RANK:
+    if not isinstance(shape, tuple) or len(shape) > _MAX_RANK:
         raise fault(f"has the shape {brief(shape)}, which must be up to {_MAX_RANK} counts")
-    if not _are_counts(offsets) or len(offsets) != 2:
+    if not isinstance(offsets, tuple) or len(offsets) != 2:
         raise fault(f"has the data_offsets {brief(offsets)}, which must be a start and an end")
     size = offsets[1] - offsets[0]
     if math.prod(shape) * _BITS[code] != 8 * size:
         raise fault(f"is inconsistent: {code} of shape {brief(shape)} is not {size:,} bytes")
-    return StoredTensor(
-        name, _TYPES.get(code, code), tuple(shape), size, path, data_start + offsets[0]
-    )
+    return StoredTensor(name, _TYPES.get(code, code), shape, size, path, data_start + offsets[0])
 
 
-def _are_counts(values: Any) -> bool:
+def _are_counts(values: Any) -> TypeGuard[list[int]]:
     return isinstance(values, list) and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
 

@@ -140,7 +140,9 @@ def _check_layers(file: Weights) -> None:
     text = (file.metadata or {}).get(_LAYERS_KEY)
     if text is not None:
         where = f"{file.path}: its {_LAYERS_KEY}"
-        layers = json_object(text.encode(), where).get("layers")
+        described = json_object(text.encode(), where)
+        _refuse_unknown_keys(described, ("layers", "format_version"), where)
+        layers = described.get("layers")
         if not isinstance(layers, dict):
             raise ValueError(f"{where} lists no layers")
         for description in layers.values():
@@ -160,3 +162,12 @@ def _check_layer_format(description: Any, where: str) -> None:
     name = description.get("format") if isinstance(description, dict) else description
     if name not in ("float8_e4m3fn", "float8_e5m2"):
         raise ValueError(f"{where} says it is quantized as {brief(name)}, which cannot be read")
+    if isinstance(description, dict):
+        _refuse_unknown_keys(description, ("format", "full_precision_matrix_mult"), where)
+
+
+def _refuse_unknown_keys(described: dict[str, Any], known: Sequence[str], where: str) -> None:
+    """A key may say that the weights were rotated, say, so that the scale alone is not enough."""
+    for key, value in described.items():
+        if value and key not in known:
+            raise ValueError(f"{where} has the setting {brief(key)}, which cannot be read")

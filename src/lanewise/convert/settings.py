@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,6 +21,12 @@ SHORT_NAMES = {
     "f16": "float16",
 }
 """What the types are called in the names of model files, and in other tools."""
+
+# These choose the experts, by differences that are small beside their values.
+_ROUTER_BIAS = re.compile(
+    r"(.*[._])?((correction|experts?|balanc\w*|rout(er|ing)\w*|gating)[._](\w+\.)?bias(es)?"
+    r"|gate(\.wg)?[._]bias|e_score_correction)"
+)
 
 
 class CastOptions(NamedTuple):
@@ -47,6 +54,7 @@ class Settings:
     rounding: Rounding = "nearest_even"
     saturate: bool = False
     keep: Sequence[str] = ()
+    allow_underflow: bool = False
 
     @property
     def cast(self) -> CastOptions:
@@ -55,7 +63,7 @@ class Settings:
     def keeps(self, tensor: Tensor) -> bool:
         return any(matches(tensor, pattern) for pattern in self.keep)
 
-    def reason_to_keep(self, tensor: Tensor) -> str | None:
+    def reason_to_keep(self, tensor: Tensor, is_model_narrow: bool) -> str | None:
         """Why a tensor is copied as it is, or None if it is cast."""
         if not tensor.float_format:
             return "its type"
@@ -67,6 +75,11 @@ class Settings:
         if self.to.size == 1 and len(tensor.shape) < 2:
             # Biases and norms are small, and 8 bits would ruin them.
             return "under 2 dimensions"
+        if self.to.size <= 2 and self.to.fraction_bits < tensor.float_format.fraction_bits:
+            if _ROUTER_BIAS.fullmatch(tensor.name):
+                return "a router's bias"
+            if is_model_narrow and tensor.float_format.size > 2:
+                return "the model keeps it wide"
         return None
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lanewise.convert.losses import BLOCK_VALUES, Losses
 from lanewise.convert.reader import BlockReader
 from lanewise.convert.settings import CastOptions, Settings
-from lanewise.convert.weights import StoredTensor, Tensor
+from lanewise.convert.weights import StoredTensor, Tensor, shared
 from lanewise.formats import FORMATS
 
 COPY_BYTES = 1 << 20
@@ -59,7 +59,7 @@ class CopyStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, reason: str) -> None:
         self.sources = self.results = (tensor,)
         self.parts = range(0, tensor.size, COPY_BYTES)
-        self.note = f"kept: {reason}"
+        self.note = shared(f"kept: {reason}")
 
     def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
         (tensor,) = self.sources
@@ -85,13 +85,13 @@ class CastStep(ConversionStep):
 class DropStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, reason: str) -> None:
         self.sources, self.results, self.parts = (tensor,), (), range(0)
-        self.note = f"left out: {reason}"
+        self.note = shared(f"left out: {reason}")
 
     def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
         return iter(())
 
 
-def plain_step(tensor: StoredTensor, settings: Settings) -> ConversionStep:
+def plain_step(tensor: StoredTensor, settings: Settings, is_model_narrow: bool) -> ConversionStep:
     """The step for a tensor that means something on its own."""
-    reason = settings.reason_to_keep(tensor)
+    reason = settings.reason_to_keep(tensor, is_model_narrow)
     return CopyStep(tensor, reason) if reason else CastStep(tensor, settings.cast)

@@ -33,6 +33,29 @@ def new_names(paths: Sequence[Path], to: Format | None) -> dict[Path, Path]:
     return {old: new for new, old in old_by_new.items()}
 
 
+def misnamed_folders(root: Path, paths: Sequence[Path], to: Format) -> set[Path]:
+    """Folders such as fp16/ that hold a variant of another type. They are left out whole."""
+    weights = list(filter(names.is_weights, paths))
+    folders = {folder for path in weights for folder in path.parents}
+    types = {folder: names.type_of_folder(folder) for folder in folders}
+    misnamed = {folder for folder, stated in types.items() if stated and not _is_true(stated, to)}
+    for folder in sorted(misnamed):
+        others = (path for path in weights if misnamed.isdisjoint(path.parents))
+        if not any(path.is_relative_to(folder.parent) for path in others):
+            best = min(
+                (each for each in misnamed if each.parent == folder.parent),
+                key=lambda each: _rank(types[each]),
+            )
+            raise ValueError(
+                f"the name of {root / best} would be untrue; convert that folder alone"
+            )
+    return misnamed
+
+
+def _is_true(stated: str | None, to: Format | None) -> bool:
+    return to is not None and (stated == to.name or (stated == "float8" and to.size == 1))
+
+
 def _chosen(files: Sequence[Path], to: Format | None) -> Iterator[tuple[Path, Path]]:
     """The old and the new name of each file to convert, among the variants of one model."""
     weight_types = {names.named_type(path) for path in files if not names.is_index(path)}
@@ -40,10 +63,9 @@ def _chosen(files: Sequence[Path], to: Format | None) -> Iterator[tuple[Path, Pa
     best = min(weight_types, key=_rank, default=None)
     for path in files:
         stated = names.named_type(path)
-        is_true = to is not None and (stated == to.name or (stated == "float8" and to.size == 1))
         # An index with a plain name may list shards whose names state a type.
         is_only_index = names.is_index(path) and stated is None and best not in index_types
-        if is_only_index or (is_true and stated in weight_types):
+        if is_only_index or (_is_true(stated, to) and stated in weight_types):
             yield path, path
         elif stated == best:
             yield path, names.without_type(path)

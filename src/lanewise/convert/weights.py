@@ -6,14 +6,19 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar, TypeVar
 
 from lanewise.formats import FORMATS, Format
 
 MAX_JSON_BYTES = 100_000_000
+_MAX_JSON_VALUES = 2_500_000
+"""A tensor takes about nine in a header, and one in an index."""
+
+Shared = TypeVar("Shared")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,7 @@ class Tensor:
 
     @staticmethod
     def of(name: str, format: Format, shape: tuple[int, ...]) -> Tensor:
-        return Tensor(name, format.name, shape, math.prod(shape) * format.size)
+        return Tensor(name, format.name, shared(shape), math.prod(shape) * format.size)
 
     def as_format(self, format: Format) -> Tensor:
         return Tensor.of(self.name, format, self.shape)
@@ -63,14 +68,34 @@ class Weights(ABC):
     tensors: Sequence[StoredTensor]
     metadata: dict[str, str] | None
 
+    def in_order(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The order in which a file like this one holds these tensors."""
+        return tensors
+
     @abstractmethod
-    def lay_out(self, tensors: Sequence[Tensor]) -> tuple[bytes, Sequence[Tensor]]:
-        """The header of a file like this one with these tensors, and the order they follow in."""
+    def write_header(self, tensors: Sequence[Tensor], file: BinaryIO) -> Iterable[int]:
+        """Starts a file like this one, and gives the position of each tensor's bytes in it."""
 
 
-def json_object(data: bytes, what: str) -> dict[str, Any]:
+@lru_cache(maxsize=256)
+def shared(value: Shared) -> Shared:
+    """An equal value that was seen lately. A large model has few shapes, and many tensors."""
+    return value
+
+
+def json_object(
+    data: bytes, what: str, compact: Callable[[dict[str, Any]], Any] = lambda x: x
+) -> dict[str, Any]:
+    """`compact` is given each object as soon as it is parsed, and gives what stands for it."""
+    # Parsed, a value takes up to a hundred times the room of its text.
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+        raise ValueError(f"{what} is over the limit of {_MAX_JSON_VALUES:,} values")
     try:
-        value = json.loads(data, object_pairs_hook=_unique)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        del data  # It may be 100 MB.
+        value = json.loads(text, object_pairs_hook=lambda pairs: compact(_unique(pairs)))
+    except MemoryError:
+        raise ValueError(f"{what} does not fit in memory") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

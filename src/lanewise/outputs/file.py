@@ -16,6 +16,7 @@ from lanewise.outputs.paths import (
     explaining,
     is_mount_point,
     keep_permissions,
+    limit_access,
     real_path,
     sync,
 )
@@ -29,9 +30,18 @@ _HEAD_BYTES = 16
 class OutputFile:
     """A file that is replaced whole or not at all. A link is followed, and stays."""
 
-    def __init__(self, path: Path, inputs: Iterable[Path] = (), replace: bool = True) -> None:
-        """Refuses a path that cannot be written, or that is one of the inputs."""
-        self.path, self._replace = path, replace
+    def __init__(
+        self,
+        path: Path,
+        inputs: Iterable[Path] = (),
+        replace: bool = True,
+        made_from: Iterable[Path] = (),
+    ) -> None:
+        """Refuses a path that cannot be written, or that is one of the inputs.
+
+        Nobody will be able to read it who cannot read the files that it is `made_from`.
+        """
+        self.path, self._replace, self._made_from = path, replace, tuple(made_from)
         with explaining(f"{path} is not a file that can be written"):
             self.real = real_path(path)
             self._workspace = Workspace(self.real)
@@ -94,6 +104,7 @@ class OutputFile:
         if self.real.exists():
             sync(self._workspace.new)
             keep_permissions(self.real, self._workspace.new)
+        limit_access(self._workspace.new, self._made_from)
 
     def _rename(self) -> None:
         new = self._workspace.new
@@ -110,6 +121,7 @@ class OutputFile:
     def _copy_from(self, file: BinaryIO) -> None:
         if not self.is_stream:
             with signals_held():
+                limit_access(self.real, self._made_from)
                 _overwrite(self.real, file)
             return
         print(end="", flush=True)  # What was printed before must come first.
@@ -121,7 +133,10 @@ class OutputFile:
 
 
 def write_together(contents: Mapping[OutputFile, bytes]) -> None:
-    """Writes all of the files or none. Not even SIGKILL leaves an old one beside a new one."""
+    """Writes all of the files or none. Not even SIGKILL leaves an old one beside a new one.
+
+    The first file is the last to leave and the first to arrive.
+    """
     renamed = [output for output in contents if not (output.is_stream or output._in_place)]
     names = " and ".join(str(output.path) for output in contents)
     with ExitStack() as stack:
@@ -133,7 +148,7 @@ def write_together(contents: Mapping[OutputFile, bytes]) -> None:
         stop_if_signalled()
         with ExitStack() as undo:
             # A lone file is replaced in one step. Of several, the old ones all leave first.
-            for output in renamed if len(contents) > 1 else ():
+            for output in reversed(renamed) if len(contents) > 1 else ():
                 if output.real.exists():
                     output.real.rename(output._workspace.old)
                     undo.callback(output._workspace.old.replace, output.real)

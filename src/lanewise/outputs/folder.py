@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from lanewise.outputs.paths import (
     explaining,
     is_mount_point,
     keep_permissions,
+    limit_access,
     real_path,
     sync,
 )
@@ -28,20 +29,25 @@ class OutputFolder:
     def __init__(
         self,
         path: Path,
-        files: Sequence[Path],
+        files: Mapping[Path, Path],
         inputs: Iterable[Path],
         replace: bool,
         is_outdated: Callable[[Path], bool],
     ) -> None:
         """Refuses a folder that cannot be written, or that holds a file which must not be lost.
 
-        `files` are the paths, within the folder, that will be written. Where they cannot all
-        arrive at once they come in this order, so the one that readers open first belongs last.
+        `files` are the paths, within the folder, that will be written, each with the input that
+        it is made from, which limits who may read it. Where they cannot all arrive at once they
+        come in this order, so the one that readers open first belongs last.
         An old file that none of them replaces is deleted if `is_outdated`, and refused otherwise.
         """
         self.path, self._replace, self._is_outdated = path, replace, is_outdated
-        self._files = dict.fromkeys(files)
-        self._folders = {folder for file in files for folder in file.parents}
+        self._files = files
+        self._folders = {
+            folder: origin
+            for file, source in files.items()
+            for folder, origin in zip(file.parents, source.parents, strict=False)
+        }
         self._guard = InputGuard(inputs)
         self.deleted: list[Path] = []
         """The outdated files that the new output does not have."""
@@ -85,8 +91,10 @@ class OutputFolder:
                     stop_if_signalled()
             # Someone may have saved a file there in the meantime.
             self._check_contents()
-            for path in (*self._files, *self._folders):
+            for path, source in {**self._files, **self._folders}.items():
                 keep_permissions(self._real / path, new / path)
+                # The top folder may be one whose own mode stays, such as a mount point.
+                limit_access(new / path, [source, *map(self._folders.__getitem__, path.parents)])
             stop_if_signalled()
             self._put_in_place()
 

@@ -59,6 +59,20 @@ def keep_permissions(old: Path, new: Path) -> None:
             new.chmod(stat.S_IMODE(status.st_mode))
 
 
+def limit_access(new: Path, sources: Iterable[Path]) -> None:
+    """Takes from the group and from others what they may not do with each of the sources."""
+    status = new.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    for source in map(Path.stat, sources):
+        allowed = source.st_mode & 0o077
+        if source.st_gid != status.st_gid:
+            allowed &= 0o007 | allowed << 3  # To the source, the new file's group are others.
+        mode &= ~0o077 | allowed
+    if mode != stat.S_IMODE(status.st_mode):
+        with suppress(PermissionError):  # A file system with no modes, such as FAT, may refuse.
+            new.chmod(mode)
+
+
 def sync(path: Path) -> None:
     """Waits until a file is on the disk, so that a power cut cannot take both old and new."""
     with path.open("r+b") as file:
