@@ -61,6 +61,30 @@ def tanh_table(terms, bits):
     return fit(function, 0, mp.mpf(0.75) ** 2, terms, bits, lambda square: square)
 
 
+def in_square(function, reach, weight=lambda x: 1):
+    """The table of an even function, as a polynomial in x²."""
+    return lambda terms, bits: fit(
+        lambda z: function(mp.sqrt(z)), 0, reach**2, terms, bits, lambda z: weight(mp.sqrt(z))
+    )
+
+
+def on_range(function, low, high, weight=lambda x: 1):
+    return lambda terms, bits: fit(function, mp.mpf(low), mp.mpf(high), terms, bits, weight)
+
+
+def erfc_table(terms, bits):
+    def x_of(u):
+        return 2 * (1 + u) / (1 - u)
+
+    def scaled(u):
+        return mp.erfc(x_of(u)) * mp.exp(x_of(u) ** 2)
+
+    def function(u):
+        return 1 / scaled(u) - mp.sqrt(mp.pi) * x_of(u)
+
+    return fit(function, mp.mpf(-0.6), mp.mpf({32: 0.671, 64: 0.864}[bits]), terms, bits, scaled)
+
+
 def quantile_ratio(w):
     """|z| / |2u - 1| for the normal quantile z of u, where w = -log(4u(1 - u))."""
     x = mp.sqrt(-mp.expm1(-w))
@@ -97,12 +121,41 @@ def tables():
     def both(table, float32_terms, float64_terms):
         return {32: table(float32_terms, 32), 64: table(float64_terms, 64)}
 
+    eighth, half, half_ln2 = mp.pi / 4 * 1.0001, mp.mpf(0.5), mp.ln2 / 2 * 1.0001
+    exp2 = on_range(lambda r: (2**r - 1) / r - half, -0.5, 0.5, lambda r: r / 2**r)
+    expm1 = on_range(
+        lambda r: (mp.expm1(r) - r - r**2 / 2) * 2 / r**3, -0.278, 0.417, lambda r: r**2
+    )
+    cosh = in_square(lambda r: (mp.cosh(r) - 1) / r**2, half_ln2, lambda r: r**2)
+    sinh = in_square(lambda r: (mp.sinh(r) - r) / r**3, half_ln2, lambda r: r**2)
+    sin = in_square(lambda r: (mp.sin(r) - r) / r**3, eighth, lambda r: r**2)
+    cos = in_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, eighth, lambda r: r**4)
+    cot = in_square(lambda r: (3 - r**2 - 3 * r * mp.cot(r)) / r**4, eighth, lambda r: r**4)
+    arcsin = in_square(lambda x: (mp.asin(x) - x) / x**3, half, lambda x: x**2)
+    arctan = in_square(lambda t: (mp.atan(t) - t) / t**3, mp.mpf(0.6), lambda t: t**2)
+    cbrt = on_range(lambda e: (1 / mp.cbrt(1 - e) - 1) / e, -0.115, 0.115, lambda e: e)
+    erf = in_square(lambda x: mp.erf(x) / x - 1, half)
+    with mp.workprec(1300):
+        two_over_pi = int(mp.ldexp(2 / mp.pi, 1216))
     central = both(central_tables, 7, 13)
     return {
         "LN2": {bits: split_ln2(bits) for bits in PRECISION},
         "EXP": both(exp_table, 5, 11),
         "LOG": both(log_table, 3, 7),
         "TANH": both(tanh_table, 4, 8),
+        "EXP2": both(exp2, 6, 11),
+        "EXPM1": both(expm1, 5, 10),
+        "COSH": both(cosh, 3, 6),
+        "SINH": both(sinh, 3, 5),
+        "SIN": both(sin, 4, 7),
+        "COS": both(cos, 3, 6),
+        "COT": both(cot, 3, 8),
+        "ARCSIN": both(arcsin, 6, 13),
+        "ARCTAN": both(arctan, 7, 15),
+        "CBRT": both(cbrt, 5, 12),
+        "ERF": both(erf, 5, 9),
+        "ERFC": both(erfc_table, 11, 26),
+        "TWO_OVER_PI": two_over_pi,
         "NORMAL_NUMERATOR": {bits: sides[0] for bits, sides in central.items()},
         "NORMAL_DENOMINATOR": {bits: sides[1] for bits, sides in central.items()},
         "NORMAL_TAIL": both(tail_table, 11, 26),

@@ -1,122 +1,156 @@
-"""exp, log and tanh, against higher precision and across targets."""
-
-from dataclasses import dataclass
+"""The elementary functions, against higher precision and across targets."""
 
 import mpmath as mp
 import numpy as np
 import pytest
 from elementary.fitting import tables
+from elementary.sweep import BINARY, UNARY, apply, oracle, worst_error
 from ops.judge import CPU_TARGETS, DEFAULT_TARGET, assert_same, mostly_slow
 
 import lanewise as lw
-from lanewise.formats import FORMATS, format_of
-from lanewise.kernels import coefficients, elementary
-from lanewise.kernels.descriptions import Map, Reduce
-from lanewise.kernels.extremum import extremum
-from lanewise.kernels.wrappers import OnLoad
-from lanewise.lang import F32, F64, U32, U64, clamp, isnan, maximum, where
-from lanewise.runtime.arrays import evaluate
+from lanewise.kernels import coefficients
 
-NAMES = ["exp", "log", "tanh"]
-EACH_FUNCTION = pytest.mark.parametrize("name", NAMES)
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float32", "float64"])
+# mpmath's own cube root is complex below 0, and its erfc gives up on huge arguments.
+DEFINITIONS = {
+    "exp2": lambda x: mp.power(2, x),
+    "log2": lambda x: mp.log(x, 2),
+    "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
+    "erfc": lambda x: mp.erfc(min(max(x, -30), 30)),
+    "expit": mp.sigmoid,
+    "logaddexp": lambda a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),
+}
+# Of all float64, and of all up to 2^24, these are the nearest to a multiple of π/2.
+HARD_ANGLES = [6381956970095103 * 2.0**797, 6411027962775774 * 2.0**-47]
 
 
-def apply(name, x):
-    return evaluate(Map(getattr(elementary, name), (format_of(x.dtype),)), [x])
+def limits(dtype):
+    info = np.finfo(dtype)
+    sizes = np.array([0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal], dtype)
+    return np.r_[sizes, -sizes]
 
 
-def arguments(dtype, count):
-    """Any bits at all, the ranges where the errors are greatest, and the ends of every range."""
+def hard_arguments(dtype):
+    """Where a function changes its method, overflows, underflows or vanishes, and next to there."""
+    info = np.finfo(dtype)
+    ends = [float(info.max), float(info.tiny), float(info.smallest_subnormal)]
+    places = [*ends, *np.log(ends), *np.log2(ends), np.log(ends[0]) + np.log(2), *HARD_ANGLES]
+    places += [0.5, 0.6, 0.75, 1, 2, 0.5**0.5, 2**0.5, 2**24, 1e22, 10, 26.6, 27.2]
+    places += [2.0 ** (sign * (info.nmant // 2 + n)) for sign in (-1, 1) for n in (2, 3)]
+    places += [n * np.pi / 4 for n in (1, 2, 3, 4, 8, 710, 2**22 + 2)]
+    places += [n * np.log(2) for n in (0.4, 0.5, 0.6, 1.5, 1.6, info.nmant + 1, info.nmant + 2)]
+    x = np.array(places).astype(dtype)
+    x = np.r_[x, np.nextafter(x, x * 2), np.nextafter(x, x / 2)]
+    return np.r_[x, -x]
+
+
+@np.errstate(all="ignore")
+def arguments(name, dtype, count):
+    """The hard ones, any bits at all, and the ranges where the errors are greatest."""
     random, info = np.random.default_rng(3), np.finfo(dtype)
-    edges = [0, 1, 0.75, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal]
-    edges = np.array([*edges, *np.log(np.float64(edges[-3:])), 0.5**0.5, 2**0.5], dtype)
-    with np.errstate(over="ignore"):
-        edges = np.r_[edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf)]
     least = np.log(float(info.smallest_subnormal))
-    ranges = [(-3, 3), (0.5, 1.5), (3, 21), (least - 1, least + 40), (least, -least)]
-    drawn = [random.uniform(*bounds, count).astype(dtype) for bounds in ranges]
+    ranges = [(-1, 1), (-4, 4), (0.5, 1.5), (-30, 30), (least - 1, least + 40), (least, -least)]
+    drawn = [random.uniform(*bounds, count) for bounds in ranges]
+    tiny = random.normal(size=count) * info.eps ** random.random(count)
+    drawn = np.concatenate([*drawn, tiny, 1 + tiny, 1 / tiny]).astype(dtype)
     any_bits = np.frombuffer(random.bytes(count * info.bits // 8), dtype)
-    return np.concatenate([edges, -edges, any_bits, *drawn])
+    x = np.r_[hard_arguments(dtype), any_bits, drawn]
+    if name in UNARY:
+        return [x]
+    similar = x * random.uniform(-3, 3, x.size).astype(dtype)
+    return [x, np.where(random.random(x.size) < 0.5, random.permutation(x), similar)]
 
 
-def errors_in_ulps(name, x, y):
-    """NumPy's long double is the measure. Special results must be exactly right."""
-    info = np.finfo(x.dtype)
+def error_in_ulps(name, point, result, info):
+    definition = DEFINITIONS.get(name) or getattr(mp, name.replace("arc", "a"))
+    exact = definition(*map(mp.mpf, point))
+    if isinstance(exact, mp.mpc):
+        return 0 if result != result else np.inf
+    # Infinity counts as the value that follows the greatest float.
+    beyond = mp.ldexp(1, info.maxexp)
+    exact, result = (min(max(each, -beyond), beyond) for each in (exact, result))
+    size = max(abs(exact), abs(exact - max(point)) if name == "logaddexp" else 0, float(info.tiny))
+    return mp.ldexp(abs(result - exact), info.nmant + 1 - mp.frexp(size)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "count"),
+    [
+        *(pytest.param(name, "float64", 30, marks=()) for name in ("sin", "erfc", "arctan2")),
+        *(pytest.param(name, "float64", 300, marks=pytest.mark.slow) for name in UNARY + BINARY),
+        *(pytest.param(name, "float32", 300, marks=pytest.mark.slow) for name in BINARY),
+    ],
+)
+@mp.workprec(240)
+def test_within_one_ulp_of_mpmath(name, dtype, count):
+    arrays, info = arguments(name, dtype, count), np.finfo(dtype)
+    is_ordinary = np.all([np.isfinite(x) & (x != 0) for x in arrays], axis=0)
+    arrays = [x[is_ordinary] for x in arrays]
+    for *point, result in np.transpose([*arrays, apply(name, *arrays)]).tolist():
+        assert error_in_ulps(name, point, result, info) < 1, (point, result)
+
+
+@pytest.mark.parametrize("name", mostly_slow(UNARY, "exp", "tan", "log10", "arcsinh"))
+def test_a_stride_through_float32(name):
+    error, argument = worst_error(name, stride=4099)
+    assert 0.4 < error < 1, argument
+
+
+@EACH_TYPE
+@pytest.mark.parametrize("name", mostly_slow(UNARY + BINARY, "arctan2"))
+def test_zeros_infinities_and_nans_are_those_of_c(name, dtype):
+    x = limits(dtype)
+    arrays = [x] if name in UNARY else [each.ravel() for each in np.meshgrid(x, x)]
+    arrays = [np.tile(each, 8) for each in arrays]
     with np.errstate(all="ignore"):
-        exact = getattr(np, name)(x.astype(np.longdouble))
-        rounded = exact.astype(x.dtype)
-    is_special = ~np.isfinite(rounded) | (exact == 0)
-    assert_same(rounded[is_special], y[is_special], name, x[is_special])
-    exact, y = exact[~is_special], y[~is_special]
-    exponent = np.maximum(np.frexp(exact)[1] - 1, info.minexp)
-    return np.ldexp(abs(y - exact), info.nmant - exponent)
+        expected = oracle(name)(*(each.astype("float64") for each in arrays)).astype(dtype)
+    is_limit = np.any([~np.isfinite(each) for each in (*arrays, expected)], axis=0)
+    if name != "logaddexp":
+        is_limit |= np.any([each == 0 for each in arrays], axis=0)
+    assert_same(expected[is_limit], apply(name, *arrays)[is_limit], name, arrays[0][is_limit])
 
 
-@EACH_FUNCTION
-@EACH_TYPE
-@pytest.mark.parametrize("count", mostly_slow([10_000, 200_000], 10_000))
-def test_within_one_ulp(name, dtype, count):
-    if np.finfo(np.longdouble).nmant < np.finfo(dtype).nmant + 10:
-        pytest.skip("long double is no more precise than double here")
-    x = arguments(dtype, count)
-    worst = errors_in_ulps(name, x, apply(name, x)).max()
-    print(f"{name} of {dtype}: {worst:.4f} ulp")
-    assert worst < 1
-
-
-@pytest.mark.slow
-@EACH_FUNCTION
-def test_float64_against_mpmath(name):
-    x = abs(np.random.default_rng(4).normal(0, 3, 500))
-    with mp.workdps(40):
-        for argument, result in zip(x.tolist(), apply(name, x).tolist(), strict=True):
-            assert abs(getattr(mp, name)(argument) - result) < np.spacing(abs(result))
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64"], "float32"))
+def test_a_result_that_the_type_can_hold_is_exact(dtype):
+    info = np.finfo(dtype)
+    twos = np.arange(info.minexp - info.nmant, info.maxexp)
+    powers = np.ldexp(1.0, twos).astype(dtype)
+    assert (apply("exp2", twos.astype(dtype)) == powers).all()
+    assert (apply("log2", powers) == twos).all()
+    tens = range(11 if dtype == "float32" else 23)
+    assert apply("log10", np.array([float(10**n) for n in tens], dtype)).tolist() == list(tens)
+    n = np.arange(1, 256, dtype=dtype)
+    assert (apply("cbrt", -n * n * n) == -n).all()
+    assert (apply("cbrt", powers[twos % 3 == 0]) == np.ldexp(1.0, twos[twos % 3 == 0] // 3)).all()
+    assert (apply("hypot", n * n - 1, 2 * n) == n * n + 1).all()
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", UNARY + BINARY)
+def test_the_same_bits_on_every_processor(name):
+    others = [target for target in CPU_TARGETS if target not in DEFAULT_TARGET]
+    for turn, dtype in enumerate(["float32", "float64"], len(name)):
+        arrays = arguments(name, dtype, 2000)
+        expected = apply(name, *arrays)
+        with lw.use_target(others[turn % len(others)]):
+            assert_same(expected, apply(name, *arrays), name, arrays[0])
+
+
+@pytest.mark.slow
 @EACH_TYPE
-@pytest.mark.parametrize("target", [*CPU_TARGETS, "sycl", "cuda"])
-def test_the_same_bits_on_every_target(target, dtype):
+@pytest.mark.parametrize("target", ["sycl", "cuda"])
+def test_the_same_bits_on_a_device(target, dtype):
     if target not in lw.targets():
         pytest.skip(f"{target} is not usable here")
-    x = arguments(dtype, 5000)
-    for name in NAMES:
-        with lw.use_target(*DEFAULT_TARGET):
-            expected = apply(name, x)
-        with lw.use_target(target):
-            assert_same(expected, apply(name, x), f"{name} on {target}", x)
+    x, y = arguments("hypot", dtype, 2000)
 
+    @lw.fuse
+    def every(x, y):
+        return *(oracle(name)(x) for name in UNARY), *(oracle(name)(x, y) for name in BINARY), x % y
 
-@dataclass(frozen=True)
-class Float32Error:
-    """The error at the float32 with given bits, measured by the float64 function tested above."""
-
-    name: str
-
-    def __call__(self, high_bits, low_bits):
-        function, x = getattr(elementary, self.name), (high_bits | low_bits).view(F32)
-        # The bound spares the float64 exponential its slow subnormal results.
-        wide = maximum(-200, x.to(F64)) if self.name == "exp" else x.to(F64)
-        y, exact = function(x), function(wide)
-        # Infinity counts as 2^128, the value that follows the greatest float32.
-        got, wanted = (clamp(each, -(2.0**128), 2.0**128) for each in (y.to(F64), exact))
-        binade = maximum(wanted.view(U64) & (0x7FF << 52), (1023 - 126) << 52)
-        per_ulp = (((2 * 1023 + 23) << 52) - binade).view(F64)
-        error = (abs(got - wanted) * per_ulp).to(F32)
-        has_wrong_sign = ((y.view(U32) >> 31).to(U64) != (exact.view(U64) >> 63)) & ~isnan(y)
-        return where(isnan(y) & isnan(exact), 0, where(has_wrong_sign, np.inf, error))
-
-
-@pytest.mark.slow
-@EACH_FUNCTION
-def test_every_float32(name):
-    low_bits = np.arange(2**16, dtype=np.uint32)
-    worst_of = OnLoad(extremum(FORMATS["float32"], True), Float32Error(name))
-    worst = evaluate(Reduce(worst_of, (1,)), [low_bits[None], (low_bits << 16)[:, None]])
-    near = np.uint32(worst.argmax() << 16).view(np.float32)
-    print(f"{name}: {worst.max():.4f} ulp, near {near}")
-    assert 0.5 < worst.max() < 1
+    expected = every(x, y)
+    with lw.use_target(target):
+        assert_same(expected, every(x, y), target, x)
 
 
 @pytest.mark.slow

@@ -16,10 +16,12 @@ TYPES += ["float16", "bfloat16", "float32", "float64"]
 SIGNS = "+ - * / // % & | ^ << >> < <= > >= == !="
 BINARY = [f"A {sign} B" for sign in SIGNS.split()]
 BINARY += ["np.maximum(A, B) + 0", "np.minimum(A, B) + 0", "np.logical_and(A, B)"]
+BINARY += ["np.fmax(A, B) + 0", "np.fmin(A, B) + 0", "np.fmod(A, B)", "np.heaviside(A, B)"]
 BINARY += ["np.copysign(A, np.where(B == B, B, 1))"]
 UNARY = ["-A", "+A", "~A", "abs(A)", "A ** 2", "np.signbit(np.where(A == A, A, 1))"]
-NAMES = "sqrt square floor ceil rint trunc isnan isfinite"
+NAMES = "sqrt square floor ceil rint trunc isnan isfinite isinf sign fabs radians degrees"
 UNARY += [f"np.{name}(A)" for name in NAMES.split()]
+UNARY += ["np.deg2rad(A)", "np.rad2deg(A)", "np.reciprocal(np.where(A == 0, np.int8(3), A))"]
 UNARY += [f"A.astype({name!r})" for name in ("bool", "float16", "float32", "float64")]
 UNARY += ["np.where(abs(A) < 100, A, 1).astype('int16')", "np.logical_not(A)"]
 TERNARY = ["np.where(A, B, C)", "np.clip(A, B, C) + 0"]

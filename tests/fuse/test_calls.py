@@ -263,7 +263,7 @@ REFUSED = {
     "pass the slice": lambda x: x[1:],
     "lw.reduce_sum": lambda x: x.sum(),
     "lw.reduce_max": lambda x: np.max(x),
-    "call np.sin": lambda x: np.sin(x),
+    "call np.spacing": lambda x: np.spacing(x),
     "call np.sort": lambda x: np.sort(x),
     "NumPy's function": lambda x: math.exp(x),
     "reads its values": lambda x: np.asarray(x),

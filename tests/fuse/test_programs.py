@@ -3,6 +3,8 @@
 import mpmath
 import numpy as np
 import pytest
+from elementary.sweep import UNARY as ELEMENTARY_OF_ONE
+from elementary.sweep import oracle
 from fuse.programs import (
     BINARY,
     OPERATORS,
@@ -119,20 +121,51 @@ def test_powers_of_floats_are_within_one_ulp(dtype):
 
 def test_a_number_as_exponent_takes_numpys_shortcuts():
     x, power = np.repeat(interesting("float32"), 2)[::2], lw.fuse(lambda x, n: x**n)
-    for exponent in 2, 0.5, -1:
+    for exponent in 2, 0.5, -1, np.array(0.5, "f4"), np.array(-1, "f4"):
         assert_same(as_defined(power.__wrapped__, x, exponent), power(x, exponent), exponent)
 
 
-@pytest.mark.parametrize("dtype", mostly_slow(["int16", "float16", "bfloat16"], "float16"))
-def test_exp_log_and_tanh_are_within_one_ulp(dtype):
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.3.0", reason="it had other shortcuts")
+@pytest.mark.parametrize("dtype", mostly_slow(["float16", "bfloat16", "float32", "float64"]))
+def test_a_half_as_exponent_is_a_square_root_just_where_numpys_is(dtype):
+    x = np.array([-0.0, -np.inf, 4], FORMATS[dtype].dtype)
+    halves = ["0.5", "B", "B[()]", "np.array(0.5, 'f4')", "np.full(1, B)", "np.full(3, B)"]
+    forms = [form.format(half) for half in halves for form in ("A ** {}", "np.power(A, {})")]
+    forms = [form.replace("B", "np.array(0.5, A.dtype)") for form in forms]
+    assert_each_form([*forms, "A ** B"], x, np.array(0.5, x.dtype))
+
+
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64"], "float64"))
+def test_remainders_are_exact_at_any_ratio(dtype):
+    a, b = any_bits((2, 5000), dtype)
+    assert_fuses(lambda a, b: (np.fmod(a, b), a % 0.37, a // b), a, b)
+
+
+@pytest.mark.parametrize("dtype", mostly_slow(["int16", "float16", "bfloat16"]))
+def test_exact_functions_of_every_16_bit_value(dtype):
     x = np.arange(2**16, dtype="uint16").view(FORMATS[dtype].dtype)
-    functions = lw.fuse(lambda x: (np.exp(x), np.log(x), np.tanh(x)))
-    exact = as_defined(functions.__wrapped__, as_defined(x.astype, "float64"))
-    for got, defined, near in zip(
-        functions(x), as_defined(functions.__wrapped__, x), exact, strict=True
-    ):
-        assert got.dtype == defined.dtype
-        assert steps_apart(got, lw.cast(near, got.dtype)).max() <= 1
+    assert_each_form(
+        ["np.radians(A)", "np.rad2deg(A)", "np.sign(A)", "np.fmod(A, A.dtype.type(3))"], x
+    )
+
+
+@pytest.mark.parametrize("name", mostly_slow(ELEMENTARY_OF_ONE, "exp", "erf"))
+@pytest.mark.parametrize("dtype", mostly_slow(["int16", "float16", "bfloat16"], "float16"))
+def test_elementary_functions_have_numpys_type_and_are_within_one_ulp(name, dtype):
+    x, ufunc = np.arange(2**16, dtype="uint16").view(FORMATS[dtype].dtype), oracle(name)
+    got = lw.fuse(lambda x: ufunc(x))(x)
+    assert got.dtype == as_defined(ufunc, x).dtype
+    near = as_defined(lambda x: ufunc(x.astype("float64")), x)
+    # SciPy gives float64, and then its own result is no more exact than this one.
+    narrow = "float32" if got.dtype == "float64" else got.dtype
+    assert steps_apart(lw.cast(got, narrow), lw.cast(near, narrow)).max() <= 1
+
+
+def test_another_librarys_ufunc_is_not_taken_for_numpys_of_that_name():
+    from scipy import special
+
+    with pytest.raises(TypeError, match="another library's expm1"):
+        lw.fuse(lambda x: special.expm1(x))(np.ones(3, "float16"))
 
 
 def test_maximum_puts_plus_zero_above_minus_zero():

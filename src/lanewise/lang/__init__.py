@@ -42,7 +42,7 @@ from lanewise.lang.lanes import (
     Type,
     constant,
 )
-from lanewise.lang.memory import Pointer, fence_streams, group_buffer, stack_buffer, table
+from lanewise.lang.memory import Pointer, fence_streams, group_buffer, redone, stack_buffer, table
 from lanewise.lang.narrowing import can_narrow, narrowed
 from lanewise.lang.trace import Dialect, Module, dialect
 
@@ -52,6 +52,6 @@ __all__ = [
     "all_ones", "any_lane", "byteswap", "can_narrow", "clamp", "concatenate", "constant",
     "copysign", "dialect", "fence_streams", "group_buffer", "ieee_extremum", "interleave", "iota",
     "isfinite", "isnan", "leading_zeros", "loop", "mask_bits", "maximum", "minimum", "multiply_add",
-    "narrowed", "opaque", "otherwise", "saturated", "signbit", "sqrt", "stack_buffer", "table",
-    "trailing_zeros", "when", "where", "while_",
+    "narrowed", "opaque", "otherwise", "redone", "saturated", "signbit", "sqrt", "stack_buffer",
+    "table", "trailing_zeros", "when", "where", "while_",
 ]  # fmt: skip

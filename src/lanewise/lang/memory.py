@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from lanewise.lang.control import Variable, otherwise, when
-from lanewise.lang.functions import concatenate
-from lanewise.lang.lanes import I64, Lanes, Operand, Type, constant
+from lanewise.lang.control import Variable, loop, otherwise, when
+from lanewise.lang.functions import any_lane, concatenate
+from lanewise.lang.lanes import I64, U8, Lanes, Operand, Type, constant
 from lanewise.lang.trace import assign, current, dialect, emit, reserve
 
 
@@ -138,6 +138,36 @@ def table(values: Sequence[float], type: Type) -> Pointer:
     line = f"@table{len(definitions)} = private addrspace({space}) constant {content}"
     line += f", align {dialect().buffer_alignment}"
     return Pointer(definitions.setdefault(content, line).partition(" ")[0], space)
+
+
+def redone(
+    mask: Lanes, results: Sequence[Lanes], redo: Callable[[Lanes], Sequence[Lanes]], x: Lanes
+) -> list[Lanes]:
+    """`results`, with each lane where the mask is set replaced by `redo` of that one lane of `x`.
+
+    It is for a long computation that few lanes need. A vector gets one copy of it, in a loop.
+    """
+    if x.part_width == 1:
+        lanes = [[Variable(result[lane]) for result in results] for lane in range(x.width)]
+        for lane, variables in enumerate(lanes):
+            with when(mask[lane], rare=True):
+                for variable, value in zip(variables, redo(x[lane]), strict=True):
+                    variable.value = value
+        return [concatenate([each.value for each in column]) for column in zip(*lanes, strict=True)]
+    variables = [Variable(result) for result in results]
+    with when(any_lane(mask), rare=True):
+        stored = mask.to(U8), x, *results
+        buffers = [stack_buffer(each.width * each.type.size) for each in stored]
+        for buffer, each in zip(buffers, stored, strict=True):
+            buffer.store(each)
+        for at in loop(0, x.width):
+            with when((buffers[0] + at).load(U8) != 0):
+                values = redo((buffers[1] + at * x.type.size).load(x.type))
+                for buffer, value in zip(buffers[2:], values, strict=True):
+                    (buffer + at * value.type.size).store(value)
+        for variable, buffer, result in zip(variables, buffers[2:], results, strict=True):
+            variable.value = buffer.load(result.type, result.width)
+    return [variable.value for variable in variables]
 
 
 def _alignment(type: Type) -> int:

@@ -1,7 +1,11 @@
-"""NumPy's elementwise functions as bodies, each with the bits of NumPy's own loop."""
+"""NumPy's elementwise functions as bodies, each with the bits of NumPy's own loop.
+
+The elementary functions are the exception: their bits are those of `kernels.elementary`.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +15,13 @@ from lanewise.kernels import elementary
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.floats import decode, encode
 from lanewise.kernels.rounding import round_for_truncation
-from lanewise.kernels.ufuncs.division import float_divmod, integer_divmod
-from lanewise.kernels.ufuncs.power import float_power, integer_power, power_by_number
+from lanewise.kernels.ufuncs.division import float_divmod, float_fmod, integer_divmod, integer_fmod
 from lanewise.lang import (
     MASK,
     U8,
     Lanes,
+    Variable,
+    any_lane,
     clamp,
     constant,
     copysign,
@@ -27,13 +32,25 @@ from lanewise.lang import (
     signbit,
     sqrt,
     where,
+    while_,
 )
 
 LaneFunction = Callable[..., Lanes]
 
+ELEMENTARY: dict[str, int] = {
+    **dict.fromkeys(("exp", "exp2", "log", "tanh"), 32),
+    **dict.fromkeys(("expm1", "log2", "log10", "log1p", "cbrt", "hypot", "arctan"), 40),
+    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "sinh", "cosh", "expit"), 50),
+    **dict.fromkeys(("arctan2", "arcsinh", "arccosh", "arctanh"), 70),
+    **dict.fromkeys(("logaddexp", "erf", "erfc"), 120),
+    "power": 200,
+}
+"""The elementary functions, each with about how many instructions it takes."""
+
 _WEIGHTS = {
-    **dict.fromkeys(("exp", "log", "tanh", "floor_divide", "remainder"), 32),
-    **dict.fromkeys(("power", "power_by_number"), 200),
+    **ELEMENTARY,
+    **dict.fromkeys(("float_power", "power_by_number"), ELEMENTARY["power"]),
+    **dict.fromkeys(("floor_divide", "remainder", "fmod"), 32),
 }
 
 
@@ -60,12 +77,18 @@ class Ufunc:
         if self.name in COMPARISONS:
             return _compare(COMPARISONS[self.name], *values).to(U8)
         # As in NumPy, a float narrower than float32 is computed in float32 and rounded again.
-        y = (_ON_FLOATS if values[0].type.kind == "float" else _ON_INTEGERS)[self.name](*values)
+        y = _functions_of(self.promoted[0])[self.name](*values)
         if self.result.kind != "bool":
             return encode(y, self.result) if self.result.kind == "float" else y
         if self.name == "invert":
             y = values[0] == 0
         return (y if y.type == MASK else y != 0).to(U8)
+
+
+def _functions_of(format: Format) -> dict[str, LaneFunction]:
+    if format.kind != "float":
+        return _ON_INTEGERS
+    return _ON_FLOATS if format.name in ("float16", "float32", "float64") else _ON_ML_DTYPES
 
 
 def _value_of(stored: Lanes, format: Format) -> Lanes:
@@ -115,6 +138,41 @@ def _shift_right(x: Lanes, count: Lanes) -> Lanes:
     return shifted if x.type.kind == "int" else where(unsigned < x.type.bits, shifted, 0)
 
 
+def _integer_power(base: Lanes, exponent: Lanes) -> Lanes:
+    """It wraps. A negative exponent gives the exact power truncated: 0 unless the base is ±1."""
+    negative = exponent < 0
+    bits = Variable(where(negative, exponent & 1, exponent))
+    result, square = Variable(constant(1, base.type, base.width)), Variable(base)
+    with while_(lambda: any_lane(bits.value != 0)):
+        result.value = where((bits.value & 1) != 0, result.value * square.value, result.value)
+        square.value *= square.value
+        bits.value >>= 1
+    return where(negative & ~_is_unit(base), 0, result.value)
+
+
+def _is_unit(x: Lanes) -> Lanes:
+    return (abs(x) if x.type.kind == "int" else x) == 1
+
+
+def _power_by_number(x: Lanes, y: Lanes) -> Lanes:
+    """NumPy takes a square, a square root or a reciprocal when one number is the exponent."""
+    others = where(y == -1, 1 / x, elementary.power(x, y))
+    return where(y == 2, x * x, where(y == 0.5, sqrt(x), others))
+
+
+def _float_sign(x: Lanes) -> Lanes:
+    return where(abs(x) > 0, copysign(1, x), abs(x))
+
+
+def _radians(x: Lanes) -> Lanes:
+    """As in NumPy, the factor is a quotient in the type of x."""
+    return x * (constant(math.pi, x.type) / 180)
+
+
+def _degrees(x: Lanes) -> Lanes:
+    return x * (180 / constant(math.pi, x.type))
+
+
 def _unchanged(x: Lanes) -> Lanes:
     return x
 
@@ -145,9 +203,17 @@ _ON_FLOATS: dict[str, LaneFunction] = _ON_BOTH | {
     "divide": operator.truediv,
     "floor_divide": lambda a, b: float_divmod(a, b).quotient,
     "remainder": lambda a, b: float_divmod(a, b).remainder,
-    "power": float_power,
-    "power_by_number": power_by_number,
+    "fmod": float_fmod,
+    "reciprocal": lambda x: 1 / x,
+    **{name: getattr(elementary, name) for name in ELEMENTARY},
+    "float_power": elementary.power,
+    "power_by_number": _power_by_number,
     "absolute": abs,
+    "fabs": abs,
+    "sign": _float_sign,
+    "heaviside": lambda x, at_zero: where(x == 0, at_zero, maximum(0, _float_sign(x))),
+    "fmax": lambda a, b: where(isnan(a), b, where(isnan(b), a, _float_maximum(a, b))),
+    "fmin": lambda a, b: where(isnan(a), b, where(isnan(b), a, _float_minimum(a, b))),
     "maximum": _float_maximum,
     "minimum": _float_minimum,
     "clip": _float_clip,
@@ -160,17 +226,26 @@ _ON_FLOATS: dict[str, LaneFunction] = _ON_BOTH | {
     "isfinite": isfinite,
     "signbit": signbit,
     "copysign": copysign,
-    "exp": elementary.exp,
-    "log": elementary.log,
-    "tanh": elementary.tanh,
+    "isinf": lambda x: abs(x) == math.inf,
+    **dict.fromkeys(("radians", "deg2rad"), _radians),
+    **dict.fromkeys(("degrees", "rad2deg"), _degrees),
+}
+
+# The loops of bfloat16 and the smaller floats are those of ml_dtypes, and differ a little.
+_ON_ML_DTYPES: dict[str, LaneFunction] = _ON_FLOATS | {
+    "sign": lambda x: copysign(_float_sign(x), x),
 }
 
 # A bool is an integer here, 0 or 1, and any result other than 0 is true.
 _ON_INTEGERS: dict[str, LaneFunction] = _ON_BOTH | {
     "floor_divide": lambda a, b: integer_divmod(a, b).quotient,
     "remainder": lambda a, b: integer_divmod(a, b).remainder,
-    "power": integer_power,
-    "power_by_number": integer_power,
+    "fmod": integer_fmod,
+    "reciprocal": lambda x: where(_is_unit(x), x, 0),
+    "power": _integer_power,
+    "sign": lambda x: clamp(x, -1 if x.type.kind == "int" else 0, 1),
+    "fmax": maximum,
+    "fmin": minimum,
     "absolute": lambda x: abs(x) if x.type.kind == "int" else x,
     "maximum": maximum,
     "minimum": minimum,
@@ -185,6 +260,7 @@ _ON_INTEGERS: dict[str, LaneFunction] = _ON_BOTH | {
     "ceil": _unchanged,
     "trunc": _unchanged,
     "isnan": lambda x: constant(0, x.type, x.width),
+    "isinf": lambda x: constant(0, x.type, x.width),
     "isfinite": lambda x: constant(1, x.type, x.width),
 }
 

@@ -5,7 +5,13 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from lanewise.kernels.rounding import round_for_truncation
+from lanewise.kernels.elementary.arithmetic import (
+    nearest_integer,
+    power_of_two,
+    precision,
+    shortened,
+)
+from lanewise.kernels.rounding import float_format, round_for_truncation
 from lanewise.lang import (
     F32,
     F64,
@@ -18,6 +24,7 @@ from lanewise.lang import (
     dialect,
     isfinite,
     maximum,
+    minimum,
     where,
     while_,
 )
@@ -40,6 +47,12 @@ def integer_divmod(a: Lanes, b: Lanes) -> Division:
     return Division(where(b == 0, 0, quotient), where(b == 0, 0, a - quotient * b))
 
 
+def integer_fmod(a: Lanes, b: Lanes) -> Lanes:
+    """C's remainder, which has the sign of the dividend."""
+    floored = integer_divmod(a, b).remainder
+    return where((floored != 0) & ((a ^ b) < 0), floored - b, floored)
+
+
 def _divide_unsigned(a: Lanes, b: Lanes) -> Lanes:
     """CPUs divide vectors of floats only. A float with bits to spare gives the exact quotient."""
     if a.type.bits == 64 or dialect().scalar_lanes:
@@ -51,7 +64,7 @@ def _divide_unsigned(a: Lanes, b: Lanes) -> Lanes:
 
 def float_divmod(a: Lanes, b: Lanes) -> Division:
     """Python's algorithm, which NumPy shares. Division by zero gives `a / b` and NaN."""
-    truncated = _fmod(a, b)
+    truncated = float_fmod(a, b)
     wraps = (truncated != 0) & ((b < 0) ^ (truncated < 0))
     remainder = where(truncated == 0, copysign(0, b), where(wraps, truncated + b, truncated))
     # This is a whole number but for the errors of rounding, so it is moved to the nearest one.
@@ -62,16 +75,35 @@ def float_divmod(a: Lanes, b: Lanes) -> Division:
     return Division(where(b == 0, a / b, quotient), remainder)
 
 
-def _fmod(a: Lanes, b: Lanes) -> Lanes:
-    """C's `fmod`, by long division in base 2. Every step is exact."""
-    is_defined = isfinite(a) & (abs(b) > 0)
-    divisor = where(is_defined, abs(b), 1)
-    rest = Variable(where(is_defined, abs(a), constant(math.nan, a.type)))
-    multiple = Variable(divisor)
-    with while_(lambda: any_lane(multiple.value * 2 <= rest.value)):
-        multiple.value = where(multiple.value * 2 <= rest.value, multiple.value * 2, multiple.value)
-    with while_(lambda: any_lane(rest.value >= divisor)):
-        fits = (rest.value >= divisor) & (rest.value >= multiple.value)
-        rest.value = where(fits, rest.value - multiple.value, rest.value)
-        multiple.value = maximum(multiple.value * 0.5, divisor)
-    return copysign(rest.value, a)
+def float_fmod(a: Lanes, b: Lanes) -> Lanes:
+    """C's `fmod`, by long division of the significands. Every step is exact.
+
+    A digit of the quotient has half a float's bits, so its product with half the divisor is exact.
+    """
+    is_reduced = isfinite(a) & (abs(a) >= abs(b)) & (b != 0)
+    (a_exponent, dividend), (b_exponent, divisor) = _frexp(abs(a)), _frexp(abs(b))
+    high, inverse, bias = shortened(divisor), 1 / divisor, float_format(a).bias
+    rest, places = Variable(dividend), Variable(where(is_reduced, a_exponent - b_exponent, 0))
+
+    def take_a_digit() -> None:
+        step = minimum(places.value, precision(a) // 2 - 1)
+        shifted = rest.value * power_of_two(step.to(a.type.signed) + bias)
+        digit, _ = nearest_integer(shifted * inverse)
+        rest.value = (shifted - digit * high) - digit * (divisor - high)
+        places.value -= step
+
+    take_a_digit()
+    with while_(lambda: any_lane(places.value > 0)):
+        take_a_digit()
+    size = where(rest.value < 0, rest.value + divisor, rest.value) * (abs(b) / divisor)
+    return where(is_reduced, copysign(size, a), where(abs(a) < abs(b), a, math.nan))
+
+
+def _frexp(x: Lanes) -> tuple[Lanes, Lanes]:
+    """The biased exponent of a positive float, and its significand from 1 to 2."""
+    format, unsigned = float_format(x), x.type.unsigned
+    is_subnormal = x < math.ldexp(1, 1 - format.bias)
+    bits = where(is_subnormal, x * 2.0**format.fraction_bits, x).view(unsigned)
+    exponent = (bits >> format.fraction_bits).to(I32)
+    significand = (bits & ((1 << format.fraction_bits) - 1)) | constant(1, x.type).view(unsigned)
+    return where(is_subnormal, exponent - format.fraction_bits, exponent), significand.view(x.type)

@@ -37,8 +37,11 @@ def apply_ufunc(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue
     kinds: Any = tuple([x if type(x) is TracedValue else type(x) for x in operands])
     if OpenNumber in kinds:
         return _with_open_numbers(trace, name, operands)
-    if name == "power" and kinds[1] is not operands[1]:
-        return _power_by_number(trace, kinds, *operands)
+    if name in ("power", "power_by_number"):
+        name = _kind_of_power(name, kinds)
+        if kinds[1] is not operands[1] and (simpler := _simpler_power(name, kinds, operands[1])):
+            dtype = _promote(name, kinds)[-1].dtype
+            return apply_ufunc(trace, simpler, [cast_value(operands[0], dtype, name="")])
     result, numbers = _resolve(name, kinds, len(trace.words))
     try:
         trace.add_words([_bits(scalar_type(operands[at])) for at, scalar_type in numbers])
@@ -47,6 +50,11 @@ def apply_ufunc(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue
             raise
         return apply_ufunc(trace, name, within)
     return result
+
+
+def ufunc_named(name: str) -> Any:
+    """NumPy's ufunc, or else SciPy's, which is loaded if a function has called it."""
+    return getattr(np, name, None) or getattr(sys.modules.get("scipy.special"), name, None)
 
 
 @lru_cache(maxsize=CACHED_STEPS, typed=True)
@@ -59,8 +67,8 @@ def cast_value(value: TracedValue, dtype: Any, name: str = "astype") -> TracedVa
 def _with_open_numbers(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue:
     known = [x.stand_in if type(x) is OpenNumber else x for x in operands]
     kinds: Any = tuple(x if type(x) is TracedValue else type(x) for x in known)
-    if name == "power" and type(known[1]) is not TracedValue:
-        name = "power_by_number"
+    if name == "power":
+        name = _kind_of_power(name, kinds)
     result, numbers = _resolve(name, kinds, len(trace.words))
     for position, scalar_type in numbers:
         if type(operands[position]) is OpenNumber:
@@ -102,21 +110,27 @@ def _promote(name: str, kinds: Sequence[OperandKind]) -> list[Format]:
         examples = [np.zeros(0, x) if isinstance(x, np.dtype) else x(0) for x in types]
         result = format_of(getattr(np, name)(*examples).dtype)
         return [FORMATS["bool"] if name == "where" else result, result, result, result]
-    ufunc = getattr(np, name.removesuffix("_by_number"))
+    ufunc = ufunc_named(name.removesuffix("_by_number"))
     return [format_of(dtype) for dtype in ufunc.resolve_dtypes((*types, None))]
 
 
-def _power_by_number(
-    trace: Trace, kinds: tuple[OperandKind, ...], base: Any, exponent: Any
-) -> TracedValue:
-    result, _ = _resolve("power_by_number", kinds, len(trace.words))
-    dtype = result.layout.format.dtype
-    if result.layout.format.is_integer and exponent < 0:
+@lru_cache(maxsize=CACHED_STEPS)
+def _kind_of_power(name: str, kinds: tuple[OperandKind, ...]) -> str:
+    """NumPy's loops of float32 and float64 take shortcuts where one exponent serves all bases."""
+    base, exponent = (x.layout.shape if isinstance(x, TracedValue) else () for x in kinds)
+    is_shared = not exponent or math.prod(exponent) == 1 < math.prod(base)
+    has_shortcuts = _promote(name, kinds)[-1].name in ("float32", "float64")
+    return "power_by_number" if is_shared and has_shortcuts else name
+
+
+def _simpler_power(name: str, kinds: tuple[OperandKind, ...], exponent: Any) -> str | None:
+    """The function of the base alone that a number as the exponent stands for, if any."""
+    if exponent < 0 and _promote(name, kinds)[-1].is_integer:
         raise ValueError("Integers to negative integer powers are not allowed.")
-    if (exponent == 2 or (exponent == 0.5 and dtype.kind == "f")) and _is_literal(exponent):
-        promoted = cast_value(base, dtype, name="")
-        return apply_ufunc(trace, "square" if exponent == 2 else "sqrt", [promoted])
-    return apply_ufunc(trace, "power_by_number", [base, exponent])
+    if exponent == 2 and _is_literal(exponent):
+        return "square"
+    is_root = name == "power_by_number" and exponent == 0.5
+    return "sqrt" if is_root and _is_literal(exponent) else None
 
 
 def _is_literal(exponent: Any) -> bool:

@@ -12,7 +12,7 @@ from lanewise.kernels.ufuncs import UFUNC_NAMES
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.open_numbers import OpenNumber
-from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
+from lanewise.ops.fusion.promotion import apply_ufunc, cast_value, ufunc_named
 from lanewise.ops.fusion.trace import Trace, TracedValue, user_line
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.libraries.numpy import dtype_of
@@ -25,8 +25,6 @@ _INSTEAD = {
     **dict.fromkeys(("min", "amin"), "write lw.reduce_min(x, axis)"),
     "any": "write lw.reduce_max(x != 0, axis)",
     "all": "write lw.reduce_min(x != 0, axis)",
-    "isinf": "write abs(x) == np.inf",
-    "sign": "write np.where(x > 0, 1, np.where(x < 0, -1, abs(x)))",
 }
 # NumPy looks for these on any object, and then calls `__array__`.
 _PROBED = "__array_interface__", "__array_struct__", "__array_priority__", "__array_wrap__"
@@ -142,6 +140,8 @@ class Tracer:
     def __pow__(self, exponent: Any) -> Tracer:
         if self.dtype.kind == "b" and type(exponent) is int and exponent == 2:
             return _apply("square", self)  # So NumPy reads it, and that has a narrower type.
+        if self.dtype == np.float16 and type(exponent) is float:
+            return _apply("power_by_number", self, exponent)  # Here only `**` takes shortcuts.
         return self._power(exponent)
 
     def __divmod__(self, other: Any) -> tuple[Tracer, Tracer]:
@@ -174,6 +174,8 @@ class Tracer:
             return _apply("floor_divide", *operands), _apply("remainder", *operands)
         if name not in UFUNC_NAMES:
             refuse(f"call np.{name}", _INSTEAD.get(name, _OUTSIDE))
+        if ufunc is not ufunc_named(name):
+            refuse(f"call another library's {name}")
         return _apply(name, *operands)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:

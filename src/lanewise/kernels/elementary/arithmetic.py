@@ -1,0 +1,147 @@
+"""What the elementary functions are made of: polynomials, powers of two, and pairs of floats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from lanewise.kernels.rounding import float_format
+from lanewise.lang import Lanes, Type, constant, where
+from lanewise.lang.lanes import Operand
+
+Step = Callable[[Lanes, Operand, Operand], Lanes]
+"""`a * b + c`: `unfused` where the bits decide a result, `multiply_add` where they only screen."""
+
+
+def unfused(a: Lanes, b: Operand, c: Operand) -> Lanes:
+    return a * b + c
+
+
+def polynomial(x: Lanes, coefficients: Sequence[Operand], step: Step = unfused) -> Lanes:
+    """By Horner's rule. The constant term comes first."""
+    total = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        total = step(x, total, coefficient)
+    return total
+
+
+def precision(x: Lanes) -> int:
+    """How many bits the significand has: 24 or 53."""
+    return float_format(x).fraction_bits + 1
+
+
+def nearest_integer(x: Lanes, offset: int = 0) -> tuple[Lanes, Lanes]:
+    """The integer k nearest to a small x: as a float, and as low bits that hold k + `offset`."""
+    # A sum of this size has no fraction, so the addition does the rounding.
+    shifter = 1.5 * 2 ** float_format(x).fraction_bits + offset
+    shifted = x + shifter
+    return shifted - shifter, shifted.view(x.type.unsigned)
+
+
+def power_of_two(field: Lanes) -> Lanes:
+    """The float whose exponent field is the low bits of an integer, and whose fraction is 0."""
+    type = Type("float", field.type.bits)
+    return (field << float_format(constant(0, type)).fraction_bits).view(type)
+
+
+def shortened(x: Lanes, bits: int | None = None) -> Lanes:
+    """The leading bits of x. By default half are kept, so that a product of two such is exact."""
+    dropped = precision(x) - (bits or precision(x) // 2)
+    return (x.view(x.type.signed) & -(1 << dropped)).view(x.type)
+
+
+def split_constant(value: Fraction, *lengths: int) -> list[float]:
+    """Floats that add up to `value`: one of each length in bits, and then what is left."""
+    parts = []
+    for bits in lengths:
+        unit = Fraction(2) ** (math.frexp(value)[1] - bits)
+        parts.append(round(value / unit) * unit)
+        value -= parts[-1]
+    return [float(part) for part in (*parts, value)]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A number held as the sum of two floats, which has up to twice the precision of one.
+
+    The high part is exact. The low part is smaller, so its roundings matter that much less.
+    """
+
+    high: Lanes
+    low: Lanes
+
+    @staticmethod
+    def of(x: Lanes) -> Pair:
+        # Adding -0 changes no float, so LLVM leaves those additions out.
+        return Pair(x, constant(-0.0, x.type))
+
+    @staticmethod
+    def nearest(value: Fraction, like: Lanes) -> Pair:
+        high, low = split_constant(value, precision(like))
+        return Pair(constant(high, like.type), constant(low, like.type))
+
+    @staticmethod
+    def where(mask: Lanes, chosen: Pair, other: Pair) -> Pair:
+        return Pair(where(mask, chosen.high, other.high), where(mask, chosen.low, other.low))
+
+    def rounded(self) -> Lanes:
+        return self.high + self.low
+
+    def normalised(self) -> Pair:
+        """The same number, with a low part below the last place of the high one."""
+        return ordered_sum(self.high, self.low)
+
+    def scaled(self, factor: Operand) -> Pair:
+        """The product with a factor that leaves the high part exact, as a power of two does."""
+        return Pair(self.high * factor, self.low * factor)
+
+    def added_to(self, leading: Lanes) -> Pair:
+        """The sum with a float that is 0, or no smaller than the high part."""
+        total = ordered_sum(leading, self.high)
+        return Pair(total.high, total.low + self.low)
+
+    def plus(self, other: Pair) -> Pair:
+        total = exact_sum(self.high, other.high)
+        return Pair(total.high, total.low + (self.low + other.low))
+
+    def times(self, other: Pair) -> Pair:
+        """Both must be normalised."""
+        product = exact_product(self.high, other.high)
+        return Pair(product.high, product.low + (self.high * other.low + self.low * other.high))
+
+    def over(self, divisor: Pair) -> Pair:
+        """A step of long division gives a short high part. Its remainder gives the low one."""
+        whole = divisor.rounded()
+        inverse, leading = 1 / whole, shortened(whole)
+        trailing = (divisor.high - leading) + divisor.low
+        high = shortened(self.rounded() * inverse)
+        remainder = ((self.high - high * leading) + self.low) - high * trailing
+        return Pair(high, remainder * inverse)
+
+
+def ordered_sum(larger: Lanes, smaller: Lanes) -> Pair:
+    """Dekker's fast two-sum. It is exact if the first is 0 or has at least the other's exponent."""
+    total = larger + smaller
+    return Pair(total, (larger - total) + smaller)
+
+
+def exact_sum(a: Lanes, b: Lanes) -> Pair:
+    """Knuth's two-sum."""
+    total = a + b
+    from_b = total - a
+    return Pair(total, (a - (total - from_b)) + (b - from_b))
+
+
+def exact_product(a: Lanes, b: Lanes) -> Pair:
+    """Dekker's product, which needs no fused multiply-add."""
+    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
+    error = (a_high * b_high - product) + a_high * b_low + a_low * b_high + a_low * b_low
+    return Pair(product, error)
+
+
+def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
+    scaled = x * (2.0 ** ((precision(x) + 1) // 2) + 1)
+    high = scaled - (scaled - x)
+    return high, x - high

@@ -1,0 +1,210 @@
+"""The circular functions and their inverses."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from lanewise.kernels.coefficients import ARCSIN, ARCTAN, COS, COT, SIN, TWO_OVER_PI
+from lanewise.kernels.elementary.arithmetic import (
+    Pair,
+    nearest_integer,
+    ordered_sum,
+    polynomial,
+    precision,
+    shortened,
+    split_constant,
+)
+from lanewise.kernels.rounding import float_format
+from lanewise.lang import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Lanes,
+    constant,
+    copysign,
+    maximum,
+    minimum,
+    redone,
+    signbit,
+    sqrt,
+    table,
+    where,
+)
+
+_PI = Fraction("3.141592653589793238462643383279502884197169399375105820974945")
+# A count of quarter turns below 2^24 has an exact product with 29 bits of π/2.
+_HUGE_ANGLE = 2.0**24
+_QUARTER_TURN = split_constant(_PI / 2, 29, 29)
+_WORD = 2**32 - 1
+
+
+def sin(x: Lanes) -> Lanes:
+    quarters, r = _reduced(abs(x))
+    return _negated(_sine(quarters, r), x.view(x.type.unsigned))
+
+
+def cos(x: Lanes) -> Lanes:
+    quarters, r = _reduced(abs(x))
+    return _sine(quarters + 1, r)
+
+
+def tan(x: Lanes) -> Lanes:
+    """tan r is 3r / (3 - r² - r⁴·P(r²)), in which all but the last small term can be exact."""
+    quarters, r = _reduced(abs(x))
+    high, square = shortened(r.high), r.high * r.high
+    low = (r.high - high) + r.low
+    small_terms = low * (r.high + high) + (square * square) * polynomial(square, COT[x.type.bits])
+    sine = Pair(high, low).scaled(3)
+    cosine = Pair(high * high, small_terms).scaled(-1).added_to(constant(3, x.type))
+    is_odd = (quarters & 1) != 0
+    y = Pair.where(is_odd, cosine, sine).over(Pair.where(is_odd, sine, cosine)).rounded()
+    y = _negated(y, x.view(x.type.unsigned) ^ (quarters << (x.type.bits - 1)))
+    return where(abs(x) < 2.0 ** -precision(x), x, y)
+
+
+def arcsin(x: Lanes) -> Lanes:
+    is_small, angle = _small_arcsin(abs(x))
+    eighths = where(is_small, 0, constant(2, x.type))
+    return copysign(_turned(eighths, angle.scaled(where(is_small, 1, constant(-2, x.type)))), x)
+
+
+def arccos(x: Lanes) -> Lanes:
+    is_small, angle = _small_arcsin(abs(x))
+    eighths = where(is_small, 2, where(x < 0, constant(4, x.type), 0))
+    factor = where(is_small, -1, constant(2, x.type))
+    return _turned(eighths, angle.scaled(_negated(factor, x.view(x.type.unsigned))))
+
+
+def arctan(x: Lanes) -> Lanes:
+    """It is the arctangent of x, of (x - 1) / (x + 1) plus π/4, or of -1/x plus π/2."""
+    size = abs(x)
+    is_small, is_large = size < 0.6, size > 2
+    numerator = where(is_small, size, where(is_large, -1, size - 1))
+    t = numerator / where(is_small, 1, where(is_large, size, size + 1))
+    eighth = Pair.nearest(_PI / 4, x)
+    base = eighth.scaled(where(is_small, 0, where(is_large, constant(2, x.type), 1)))
+    return copysign(base.high + (t + (_arctan_excess(t) + base.low)), x)
+
+
+def arctan2(y: Lanes, x: Lanes) -> Lanes:
+    """The point is reflected into the first octant, and turned back by π/4 if it is near that."""
+    is_steep = abs(y) > abs(x)
+    far, near = maximum(abs(y), abs(x)), minimum(abs(x), abs(y))
+    # Only the ratio matters, so both may be moved to where nothing overflows or underflows.
+    is_huge = far > 2.0 ** (float_format(x).bias // 2)
+    scale = where(is_huge, 2.0**-8, constant(4.0 ** (precision(x) + 1), x.type))
+    is_infinite, is_origin = far == math.inf, far == 0
+    far = where(is_infinite | is_origin, 1, far * scale)
+    near = where(near == math.inf, 1, near * where(is_infinite, 0, scale))
+
+    is_diagonal = near + near > far
+    numerator = Pair.of(where(is_diagonal, near - far, near))
+    t = numerator.over(ordered_sum(far, where(is_diagonal, near, 0)))
+    angle = Pair(t.high, t.low + _arctan_excess(t.rounded()))
+    eighths = where(is_diagonal, 1, where(is_steep, constant(2, x.type), 0))
+    eighths = where(signbit(x), 4 - eighths, eighths)
+    direction = where(is_steep ^ signbit(x), -1, constant(1, x.type))
+    return copysign(_turned(eighths, angle.scaled(direction)), y)
+
+
+def _negated(x: Lanes, signs: Lanes) -> Lanes:
+    """-x where the top bit of `signs` is set, and x elsewhere."""
+    return (x.view(signs.type) ^ (signs & (1 << (x.type.bits - 1)))).view(x.type)
+
+
+def _sine(quarters: Lanes, r: Pair) -> Lanes:
+    """The sine of r plus some quarter turns."""
+    bits, square = r.high.type.bits, r.high * r.high
+    cosine = ordered_sum(constant(1, square.type), square * -0.5)
+    quartic = (square * square) * polynomial(square, COS[bits])
+    cosine = Pair(cosine.high, cosine.low + (quartic - r.high * r.low))
+    cubic = (square * r.high) * polynomial(square, SIN[bits])
+    sine = Pair(r.high, cubic + r.low * cosine.high)
+    y = Pair.where((quarters & 1) != 0, cosine, sine).rounded()
+    return _negated(y, quarters << (bits - 2))
+
+
+def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
+    """An x that is not negative, as quarter turns in the low bits and an angle within ±π/4.
+
+    The turns are taken off in float64, in pieces whose products are exact (Cody and Waite).
+    """
+    wide, (first, second, third) = x.to(F64), _QUARTER_TURN
+    k, quarters = nearest_integer(wide * (2 / math.pi))
+    is_hard = x >= _HUGE_ANGLE
+    if x.type == F32:
+        r = Pair.of((wide - k * first) - k * (second + third))
+    else:
+        r = ordered_sum(wide - k * first, k * -second)
+        r = ordered_sum(r.high, r.low - k * third)
+        # So near a multiple of π/2, the three pieces have too few bits.
+        is_hard |= abs(r.high) < x * 2.0**-50
+    quarters, high, low = redone(is_hard, _narrowed(quarters, r, x), _reduced_exactly, x)
+    return quarters, Pair(high, low)
+
+
+def _narrowed(quarters: Lanes, r: Pair, like: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    if like.type == F64:
+        return quarters, r.high, r.low
+    high = r.high.to(F32)
+    return quarters.to(U32), high, (r.high - high.to(F64)).to(F32)
+
+
+def _reduced_exactly(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Payne and Hanek's reduction of one lane, which is at least 1.
+
+    x is an integer times a power of two. The bits of 2/π above some place give only whole turns,
+    and those 192 places further down are too small to matter. The rest are multiplied as integers.
+    """
+    bits = x.to(F64).view(U64)
+    significand = (bits & (2**52 - 1)) | 2**52
+    # The table starts with 64 zeros, and the window with the two bits that count quarter turns.
+    start = (bits >> 52) - (1075 - 62)
+    words = table([(TWO_OVER_PI >> shift) & _WORD for shift in range(1248, -1, -32)], U32)
+    loaded = [(words + ((start >> 5).view(I64) + n) * 4).load(U32).to(U64) for n in range(7)]
+    window = [(((loaded[n] << 32) | loaded[n + 1]) << (start & 31)) >> 32 for n in range(6)]
+
+    product, carry, previous = [], constant(0, U64), constant(0, U64)
+    for word in reversed(window):
+        partial = word * (significand & _WORD)
+        column = (partial & _WORD) + previous * (significand >> 32) + carry
+        product.append(column.to(U32))
+        carry, previous = (column >> 32) + (partial >> 32), word
+
+    top = product[-1]
+    # Read as signed, the fraction is counted from the nearest quarter turn.
+    fraction = Pair.of((top << 2).view(I32).to(F64) * 2.0**-32)
+    for place, word in enumerate(reversed(product[1:-1])):
+        fraction = fraction.plus(Pair.of(word.to(F64) * 2.0 ** (-62 - 32 * place)))
+    r = fraction.times(Pair.nearest(_PI / 2, fraction.high)).normalised()
+    r = Pair(where(x == math.inf, math.nan, r.high), r.low)
+    return _narrowed(((top + 2**29) >> 30).to(U64), r, x)
+
+
+def _turned(eighths: Lanes, angle: Pair) -> Lanes:
+    """The angle plus up to four times π/4."""
+    high, low = split_constant(_PI / 4, precision(eighths) - 2)
+    total = angle.added_to(eighths * high)
+    return total.high + (total.low + eighths * low)
+
+
+def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
+    """Where x is below ½, arcsin x. Elsewhere, that of √((1 - x) / 2): half of arccos x."""
+    is_small = x < 0.5
+    square = where(is_small, x * x, 0.5 - x * 0.5)
+    root = sqrt(square)
+    high = shortened(root)
+    # The tiny addend changes no sum but 0, and so spares x = 1 a division of 0 by 0.
+    low = (square - high * high) / (root + (high + 2.0**-100))
+    cubic = (where(is_small, x, root) * square) * polynomial(square, ARCSIN[x.type.bits])
+    return is_small, Pair(where(is_small, x, high), where(is_small, cubic, cubic + low))
+
+
+def _arctan_excess(t: Lanes) -> Lanes:
+    """arctan t - t, for |t| up to 0.6."""
+    square = t * t
+    return (t * square) * polynomial(square, ARCTAN[t.type.bits])
