@@ -36,9 +36,9 @@ from lanewise.testing.definition.cases import (
 )
 from lanewise.testing.definition.expected import Expected
 from lanewise.testing.definition.models import Expect
-from lanewise.testing.families.quantization import mistakes, sweeps
+from lanewise.testing.families.quantization import mistakes
 from lanewise.testing.families.quantization.benchmark import DequantizeBenchmark
-from lanewise.testing.families.quantization.inputs import Inputs
+from lanewise.testing.families.quantization.inputs import Inputs, schemes, shapes
 from lanewise.testing.families.quantization.mistakes import Mistake, rounded_to
 from lanewise.testing.families.quantization.numbers import Numbers, unequal
 
@@ -98,9 +98,9 @@ class DequantizeDefinition(Definition):
     position = 61
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:
-        for scheme, inputs in sweeps.schemes(sweep):
+        for scheme, inputs in schemes(sweep):
             case = partial(_case, sweep, scheme)
-            for check, shape, layout in sweeps.shapes(sweep, inputs):
+            for check, shape, layout in shapes(sweep, inputs):
                 yield case(check, _random_codes(inputs, shape, inputs.exact), layout)
             few = inputs.shape(2**12)
             yield case("rounding", _random_codes(inputs, few, inputs.boundaries))

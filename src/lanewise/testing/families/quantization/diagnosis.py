@@ -19,7 +19,7 @@ from lanewise.peers.base import Array
 from lanewise.reference import same_bits
 from lanewise.reference.quantization import reduce_blocks
 from lanewise.testing.definition.expected import Expected, Index, Mask, Outputs, element, show
-from lanewise.testing.families.quantization import mistakes, rounding
+from lanewise.testing.families.quantization import mistakes
 from lanewise.testing.families.quantization.mistakes import RIGHT, Candidate, Mistake, only
 from lanewise.testing.families.quantization.numbers import Numbers, by_byte, differ, unequal
 
@@ -186,12 +186,12 @@ def _codes(x: Array, theirs: Numbers, where: Mask, is_inverted: bool) -> Iterato
     if not scheme.is_integer and FORMATS[scheme.element].specials != "fnuz":
         is_flipped = np.signbit(theirs.codes) != np.signbit(x.astype(np.float32))
         yield Departure(where & (theirs.codes == 0) & is_flipped, [only(Mistake.ZERO_SIGN)])
-    ((_, right),) = rounding.codes(x, theirs, is_inverted, count=0)
+    ((_, right),) = mistakes.codes(x, theirs, is_inverted, count=0)
     wrong = unequal(right, theirs.codes) & where
     if not wrong.any():
         return
     for count in range(1, _MOST_MISTAKES + 1):
-        if fits := _fitting(rounding.codes(x, theirs, is_inverted, count), theirs.codes, where):
+        if fits := _fitting(mistakes.codes(x, theirs, is_inverted, count), theirs.codes, where):
             break
     yield Departure(wrong, fits)
 

@@ -25,10 +25,9 @@ from lanewise.testing.definition.cases import (
 )
 from lanewise.testing.definition.expected import Expected, Mask, Outputs
 from lanewise.testing.definition.models import Expect
-from lanewise.testing.families.quantization import sweeps
 from lanewise.testing.families.quantization.benchmark import QuantizeBenchmark
 from lanewise.testing.families.quantization.diagnosis import ExpectedQuantized, Explained
-from lanewise.testing.families.quantization.inputs import Inputs
+from lanewise.testing.families.quantization.inputs import Inputs, schemes, shapes
 from lanewise.testing.families.quantization.mistakes import Mistake
 from lanewise.testing.families.quantization.numbers import by_byte
 
@@ -69,11 +68,11 @@ class QuantizeDefinition(Definition):
     position = 60
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:
-        for scheme, inputs in sweeps.schemes(sweep):
+        for scheme, inputs in schemes(sweep):
             case = partial(sweep.case, scheme=scheme)
             # Others get exact values, so that a fault of rounding is not taken for one of size.
             draw = inputs.extremes if sweep.is_own else inputs.exact
-            for check, shape, layout in sweeps.shapes(sweep, inputs):
+            for check, shape, layout in shapes(sweep, inputs):
                 x = draw(shape) if all(shape) else np.zeros(shape, sweep.format.dtype)
                 yield case(check, x, layout=layout)
             few = inputs.shape(_FEW)
