@@ -184,14 +184,75 @@ SCHEMES: dict[str, Scheme] = {
 }
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class GgufScheme(Scheme):
+    """One of GGUF's block types, which keep a block's scales and codes together in some bytes."""
+
+    name: str
+    size: int
+    """The bytes of a block."""
+    length: int
+    """The elements of a block."""
+    sub_blocks: int
+    """In a k-quant, how many parts of a block have a scale of their own. Elsewhere 1."""
+
+    def __init__(self, name: str, element: str, size: int, sub_blocks: int = 1) -> None:
+        length = 32 if sub_blocks == 1 else 256
+        vars(self).update(element=element, block=(length,), scale_dtype="float16", rule=None)
+        vars(self).update(symmetric=not element.startswith("u"), name=name, size=size)
+        vars(self).update(length=length, sub_blocks=sub_blocks)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return True
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        least, greatest = super().code_range
+        return max(least, -127), greatest  # llama.cpp negates 8-bit codes, so none may be -128.
+
+    @property
+    def code_format(self) -> Format:
+        return FORMATS["uint8"]
+
+    def codes_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if not shape or shape[-1] % self.length:
+            raise ValueError(
+                f"{self.name} needs rows whose length is a multiple of {self.length}, but the "
+                f"array has shape {shape}"
+            )
+        return (*shape[:-1], shape[-1] // self.length * self.size)
+
+    def values_shape(self, codes: tuple[int, ...]) -> tuple[int, ...]:
+        return (*codes[:-1], codes[-1] // self.size * self.length)
+
+
+GGUF_SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        GgufScheme("q8_0", "int8", 34),
+        GgufScheme("q4_0", "int4", 18),
+        GgufScheme("q5_0", "int5", 22),
+        GgufScheme("q5_1", "uint5", 24),
+        GgufScheme("q4_k", "uint4", 144, sub_blocks=8),
+        GgufScheme("q5_k", "uint5", 176, sub_blocks=8),
+        GgufScheme("q6_k", "int6", 210, sub_blocks=16),
+    )
+}
+_NAMED: dict[str, Scheme] = {**SCHEMES, **GGUF_SCHEMES}
+
+
 def scheme_of(scheme: Scheme | str) -> Scheme:
     """The scheme itself, or the one that a name stands for."""
     if isinstance(scheme, Scheme):
         return scheme
-    if isinstance(scheme, str) and scheme in SCHEMES:
-        return SCHEMES[scheme]
+    if isinstance(scheme, str) and scheme in _NAMED:
+        return _NAMED[scheme]
     error = ValueError if isinstance(scheme, str) else TypeError
-    raise error(f"scheme={scheme!r} must be a lanewise.Scheme or one of {', '.join(SCHEMES)}")
+    raise error(f"scheme={scheme!r} must be a lanewise.Scheme or one of {', '.join(_NAMED)}")
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -200,8 +261,9 @@ class Quantized:
 
     Args:
         codes: One code for each element. 4-bit codes are uint8, two along the last axis with the
-            first in the low half. 6-bit codes are uint8 too.
+            first in the low half. 6-bit codes are uint8 too. A GGUF type has its blocks' bytes.
         scales: One scale for each block, in an array of the original's rank, or one for all.
+            It is None for a GGUF type.
         scheme: A `Scheme` or its name.
         shape: The shape of the original array.
         zero_points: The integer code that means zero, shaped as the scales are. None means 0.
@@ -232,7 +294,7 @@ class Quantized:
             raise TypeError(f"shape={shape!r} must be a tuple of integers") from None
         if any(extent < 0 for extent in shape):
             raise ValueError(f"shape={shape} has a negative extent")
-        if codes is None or scales is None:
+        if codes is None or (scales is None and not isinstance(scheme, GgufScheme)):
             raise TypeError(f"{'codes' if codes is None else 'scales'} must be an array, not None")
         parts = {
             "codes": codes,
@@ -256,9 +318,14 @@ def check_parts(
 ) -> None:
     """Refuse parts, given by their shapes, that do not belong to an array of `shape`."""
     blocks = scheme.scales_shape(shape)
+    if isinstance(scheme, GgufScheme) and (scales, zero_points, global_scale) != (None,) * 3:
+        raise ValueError(
+            f"{scheme} keeps its scales among its codes, so it takes no scales, zero_points or "
+            "global_scale"
+        )
     if codes is not None and codes != scheme.codes_shape(shape):
         raise ValueError(
-            f"codes has shape {codes}, but {scheme.element} codes of an array of shape {shape} "
+            f"codes has shape {codes}, but the codes of an array of shape {shape} "
             f"have shape {scheme.codes_shape(shape)}"
         )
     if zero_points is not None and not scheme.is_integer:

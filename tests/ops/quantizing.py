@@ -37,7 +37,7 @@ def arrays_of(q):
 
 def mapped(function, q):
     parts = {name: function(getattr(q, name)) for name in PARTS if getattr(q, name) is not None}
-    return lw.Quantized(scheme=q.scheme, shape=q.shape, **parts)
+    return lw.Quantized(scheme=q.scheme, shape=q.shape, **{"scales": None, **parts})
 
 
 def assert_same_quantized(expected, actual, context=""):

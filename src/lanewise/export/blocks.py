@@ -19,7 +19,7 @@ from lanewise.lang import I64, Lanes, Pointer, constant, maximum, otherwise, whe
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.structured import StructuredDeclaration
 from lanewise.runtime.program import schedule_of
-from lanewise.schemes import Scheme, scheme_of
+from lanewise.schemes import GgufScheme, Scheme, scheme_of
 from lanewise.targets import CpuTarget
 
 # The config is chosen for this shape. Its rows are longer than any block, and odd in length.
@@ -38,6 +38,8 @@ def block_functions(
     if "scheme" not in fixed:
         raise ValueError(f"{name} needs --fix scheme=NAME")
     scheme = scheme_of(fixed["scheme"])
+    if isinstance(scheme, GgufScheme) or fixed.get("search"):
+        raise ValueError(f"{name} cannot be exported with a search or for a GGUF type")
     if "codes" in simplest.inputs:
         format = format_of(fixed.get("dtype", format))
         if format.kind == "complex":

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats import FORMATS, Format, format_of
+from lanewise.kernels.descriptions import Description
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.quantize.codes import Decoder, Encoder
 from lanewise.kernels.quantize.descriptions import Block, MeasuredBlock
 from lanewise.ops.arguments import Array, check_type
 from lanewise.ops.structured import FlatCall, declare_structured
 from lanewise.runtime.libraries.numpy import is_swapped
-from lanewise.schemes import E8M0, Quantized, Scheme, check_parts, scheme_of, shape_of
+from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, check_parts, scheme_of, shape_of
+from lanewise.targets.shield import IMPORT_LOCK
 
 TYPES = [FORMATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 PARTS = ("scales", "zero_points", "global_scale")
@@ -32,12 +34,19 @@ def describe_quantize(
     global_scale: Layout | None = None,
     importance: Layout | None = None,
     *,
-    scheme: Scheme,
+    scheme: Scheme | str,
     search: bool = False,
     out: Any = None,
-) -> MeasuredBlock:
+) -> Description:
+    scheme = scheme_of(scheme)
     check_type(x, "x", TYPES, "quantize")
     given = _checked_parts("quantize", scheme, x.shape, scales, zero_points, global_scale)
+    if search:
+        _check_search(scheme, x.shape, importance)
+    if isinstance(scheme, GgufScheme):
+        with IMPORT_LOCK:
+            from lanewise.kernels.quantize.gguf import ToGguf
+        return ToGguf(scheme, search)
     results = _result_parts(scheme, given)
     encoder = Encoder(
         scheme,
@@ -47,8 +56,6 @@ def describe_quantize(
         global_scale=FORMATS["float32"] if "global_scale" in results else None,
         measured=scales is None,
     )
-    if search:
-        _check_search(scheme, x.shape, importance)
     return MeasuredBlock(encoder, given if importance is None else (*given, "importance"), search)
 
 
@@ -73,12 +80,17 @@ def quantize(
 
     With `search`, each block tries several scales and keeps the one of least squared error.
     `importance` has one entry for each column, by which that column's errors are multiplied.
+    GGUF's k-quants always search.
     """
     scheme = scheme_of(scheme)
     if scales is None and zero_points is not None:
         raise ValueError("zero_points can be given only together with scales")
     if search not in (True, False):
         raise TypeError(f"search={search!r} must be True or False")
+    if isinstance(scheme, GgufScheme):
+        given = dict(zip(PARTS, (scales, zero_points, global_scale), strict=True))
+        check_parts(scheme, shape_of(x), **{name: () for name in given if given[name] is not None})
+        search = search or scheme.sub_blocks > 1
     if search and scales is not None:
         raise ValueError("search=True chooses the scales, so scales cannot be given with it")
     if importance is not None and not search:
@@ -89,24 +101,32 @@ def quantize(
     wrap = partial(_quantized, scheme, shape, names)
     if importance is not None:
         given["importance"] = _as_array(importance, "importance", None)
-    return FlatCall({"x": x, **given}, {"scheme": scheme, "search": bool(search)}, arrays, wrap)
+    return FlatCall(
+        {"x": x, **given}, {"scheme": _as_option(scheme), "search": bool(search)}, arrays, wrap
+    )
 
 
 def describe_dequantize(
     codes: Layout,
-    scales: Layout,
+    scales: Layout | None = None,
     zero_points: Layout | None = None,
     global_scale: Layout | None = None,
     *,
-    scheme: Scheme,
+    scheme: Scheme | str,
     padded: bool,
     dtype: object,
     out: Any = None,
-) -> Block:
-    check_type(codes, "codes", [scheme.code_format], f"dequantize of {scheme.element}")
+) -> Description:
+    scheme = scheme_of(scheme)
+    check_type(codes, "codes", [scheme.code_format], "dequantize with this scheme")
     format = format_of(dtype)
     if format.kind == "complex":
         raise TypeError(f"dtype={dtype!r} must be a real type")
+    if isinstance(scheme, GgufScheme):
+        with IMPORT_LOCK:
+            from lanewise.kernels.quantize.gguf import FromGguf
+        return FromGguf(scheme, format, is_swapped(dtype))
+    assert scales is not None
     shared = None if global_scale is None else global_scale.format
     decoder = Decoder(scheme, format, scales.format, zero_points is not None, shared)
     block = Block(decoder, padded, is_swapped(dtype))
@@ -123,8 +143,13 @@ def dequantize(q: Quantized, dtype: object = "float32", *, out: Any = None) -> F
     scheme = q.scheme
     given = _given_parts(scheme, q.scales, q.zero_points, q.global_scale)
     padded = scheme.bits == 4 and bool(q.shape) and q.shape[-1] % 2 == 1
-    options = {"scheme": scheme, "padded": padded, "dtype": dtype}
+    options = {"scheme": _as_option(scheme), "padded": padded, "dtype": dtype}
     return FlatCall({"codes": _as_bytes(q.codes), **given}, options, out)
+
+
+def _as_option(scheme: Scheme) -> Scheme | str:
+    """A PyTorch graph stores an option as the arguments that make it. A GGUF type has its name."""
+    return scheme.name if isinstance(scheme, GgufScheme) else scheme
 
 
 def _check_search(scheme: Scheme, shape: tuple[int, ...], importance: Layout | None) -> None:
@@ -145,7 +170,7 @@ def _check_search(scheme: Scheme, shape: tuple[int, ...], importance: Layout | N
 
 def _result_parts(scheme: Scheme, given: tuple[str, ...]) -> tuple[str, ...]:
     """Which arrays a result has besides its codes."""
-    if "scales" in given:
+    if "scales" in given or isinstance(scheme, GgufScheme):
         return given
     if scheme.measures_zero_points:
         return "scales", "zero_points"
@@ -227,9 +252,7 @@ def _checked_parts(
     return tuple(given)
 
 
-def _arrays_of(
-    out: Any, scheme: Scheme, shape: tuple[int, ...], names: tuple[str, ...]
-) -> tuple[Any, ...]:
+def _arrays_of(out: Any, scheme: Scheme, shape: tuple[int, ...], names: tuple[str, ...]) -> Any:
     if not isinstance(out, Quantized):
         raise TypeError(f"out must be a lanewise.Quantized, not {type(out).__name__}")
     if out.scheme is not scheme and out.scheme != scheme:
@@ -247,13 +270,13 @@ def _arrays_of(
             array = array.reshape(())
         if array is not None:
             arrays.append(_as_bytes(array))
-    return tuple(arrays)
+    return tuple(arrays) if names else arrays[0]
 
 
 def _quantized(
-    scheme: Scheme, shape: tuple[int, ...], names: tuple[str, ...], results: tuple[Any, ...]
+    scheme: Scheme, shape: tuple[int, ...], names: tuple[str, ...], results: Any
 ) -> Quantized:
-    codes, *parts = results
+    codes, *parts = results if names else (results,)
     # The results fit by construction, and checking them takes longer than a small kernel.
     q = object.__new__(Quantized)
     vars(q).update(dict.fromkeys(PARTS), codes=codes, scheme=scheme, shape=shape)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats import FORMATS, Format, format_of
+from lanewise.reference import gguf
 from lanewise.reference.bits import FLOATS, Array, codes, from_codes, operand
 from lanewise.reference.casting import cast
-from lanewise.schemes import E8M0, Quantized, Scheme, check_parts, scheme_of
+from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, check_parts, scheme_of
 
 Shape = tuple[int, ...]
 Choice = tuple[Array, Array | None]
@@ -45,6 +46,9 @@ def quantize(
     given = {"scales": scales, "zero_points": zero_points, "global_scale": global_scale}
     shapes = {name: np.shape(part) for name, part in given.items() if part is not None}
     check_parts(scheme, shape, **shapes)
+    weights = None if importance is None else cast(importance, "float32")
+    if isinstance(scheme, GgufScheme):
+        return Quantized(gguf.encode(values, scheme, search, weights), None, scheme, shape)
     if global_scale is not None:
         global_scale = cast(global_scale, "float32").reshape(())
 
@@ -55,7 +59,6 @@ def quantize(
             global_scale = measure_global_scale(values)
         scales, zero_points = _measure(values, scheme, global_scale)
         if search and values.size:
-            weights = np.float32(1) if importance is None else cast(importance, "float32")
             plain = scales, zero_points
             scales, zero_points = _search(values, weights, scheme, plain, global_scale)
         has_code = spread(np.isfinite(scale_values(scales, scheme)), scheme, shape)
@@ -83,6 +86,8 @@ def quantize(
 def dequantize(q: Quantized, dtype: object = "float32") -> Array:
     """(code − zero point) · step in float32, cast to `dtype`."""
     scheme, shape = q.scheme, q.shape
+    if isinstance(scheme, GgufScheme):
+        return cast(gguf.decode(np.asarray(q.codes), scheme), dtype)
     values = decode(unpack(q.codes, scheme, shape), scheme)
     if q.zero_points is not None:
         zero_points = _one_for_each_block(cast(q.zero_points, "float32"), scheme, shape)
@@ -156,7 +161,7 @@ def _measure(
 
 
 def _search(
-    values: Array, weights: Any, scheme: Scheme, plain: Choice, global_scale: Array | None
+    values: Array, weights: Array | None, scheme: Scheme, plain: Choice, global_scale: Array | None
 ) -> Choice:
     """The first candidate of least error. To replace the plain rule's, it must gain 1 in 1,024."""
     (scales, zero_points), shape = plain, values.shape
@@ -168,7 +173,9 @@ def _search(
         offsets = 0 if zero_points is None else spread(zero_points, scheme, shape)
         nearest = decode(encode(np.asarray(quotients), offsets, scheme), scheme)
         misses = quotients - (nearest - np.asarray(offsets, np.float32))
-        return _sum_in_order(np.asarray(misses * misses * weights), scheme)
+        return _sum_in_order(
+            np.asarray(misses * misses * (1 if weights is None else weights)), scheme
+        )
 
     least = error(*plain)
     least = np.where(np.isfinite(least), least * np.float32(1 - 2**-10), np.float32(0))

@@ -157,18 +157,18 @@ class MeasuredBlock(Description):
         return refusal_of(self.encoder.scheme, dict(zip(self.given, inputs[1:], strict=True)))
 
 
-def _bounds(scheme: Any) -> dict[str, tuple[float, float, str]]:
+def _bounds(scheme: Scheme) -> dict[str, tuple[float, float, str]]:
     """For each input whose type holds more than is valid: its bounds, and those in words."""
     bounds = {
         "global_scale": (_LEAST_FLOAT32, FLOAT32.max_value, "be positive and finite"),
         "importance": (0, FLOAT32.max_value, "hold finite numbers that are not negative"),
     }
-    if isinstance(scheme, Scheme) and scheme.is_integer and scheme.bits == 4:
+    if scheme.is_integer and scheme.bits == 4:
         bounds["zero_points"] = (*scheme.code_range, f"hold integers that fit {scheme.element}")
     return bounds
 
 
-def checks_of(target: Target, scheme: Any, given: Mapping[str, Operand]) -> list[Launch]:
+def checks_of(target: Target, scheme: Scheme, given: Mapping[str, Operand]) -> list[Launch]:
     """The launches that refuse a bad value in the named inputs.
 
     A check makes the host wait for a device, which no CUDA graph can. Servers quantize to NVFP4
@@ -182,7 +182,7 @@ def checks_of(target: Target, scheme: Any, given: Mapping[str, Operand]) -> list
     ]
 
 
-def refusal_of(scheme: Any, given: Mapping[str, NDArray[Any]]) -> ValueError:
+def refusal_of(scheme: Scheme, given: Mapping[str, NDArray[Any]]) -> ValueError:
     for name, (least, greatest, rule) in _bounds(scheme).items():
         with np.errstate(all="ignore"):
             values = np.asarray(given.get(name, ())).astype(np.float32)

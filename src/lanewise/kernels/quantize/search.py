@@ -43,7 +43,7 @@ _OVERHANGS = (0.375, 0.75, 1.125, 1.5)
 # helps because their codes lie closer together below the greatest one.
 _EIGHTHS = (-2, -1, 1, 2, 3, 4, 5, 6)
 # A candidate must beat the plain rule by more than the rounding errors of their float32 sums.
-_MARGIN = 1 - 2.0**-10
+MARGIN = 1 - 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class ScaleSearch:
                 miss = self._miss(x, reciprocal, candidate)
                 total.value += miss * miss if importance is None else miss * miss * importance
 
-        best, least = candidates[0], where(isfinite(sums[0].value), sums[0].value * _MARGIN, 0)
+        best, least = candidates[0], where(isfinite(sums[0].value), sums[0].value * MARGIN, 0)
         for total, candidate, step in list(zip(sums, candidates, steps, strict=True))[1:]:
             ratio = step * reciprocals[0]
             error = total.value * (ratio * ratio)

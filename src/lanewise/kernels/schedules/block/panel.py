@@ -40,8 +40,8 @@ from lanewise.targets.grid import Grid, count_items
 _SIDE = BLOCK_BYTES // F32.size
 # A longer block passes through its panel in pieces. So many columns of 16 lanes take 8 KiB.
 _LONGEST_PANEL = 128
-# Copying this many bytes takes about as long as a search spends on one element.
-_COST = 32
+# Copying this many bytes takes about as long as a kernel spends on one element.
+_SEARCH_COST, _PLAIN_COST = 32, 8
 
 
 class Panel:
@@ -166,7 +166,10 @@ def panel_arguments(
     return PanelArguments(values.address, weights, written, read, tuple(axes or [only]))
 
 
-def panel_launch(kernel: Any, arguments: PanelArguments[int, Any], cost: int = _COST) -> Launch:
+def panel_launch(
+    kernel: Any, arguments: PanelArguments[int, Any], is_search: bool = True
+) -> Launch:
+    cost = _SEARCH_COST if is_search else _PLAIN_COST
     items = count_items(kernel.neighbours.extents(arguments.axes), 1)
     return Launch(kernel, arguments, items, cost * math.prod(x.extent for x in arguments.axes))
 
