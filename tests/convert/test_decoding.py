@@ -6,7 +6,7 @@ from convert.models import config_of, loaded_folder, model_folder, weights
 
 from lanewise import reference
 from lanewise.convert import compressed
-from lanewise.convert.losses import BLOCK_VALUES
+from lanewise.convert.losses import PART_VALUES
 
 RANDOM = np.random.default_rng(0)
 CODES = reference.cast(weights(6, 8), "float8_e4m3fn")
@@ -53,7 +53,7 @@ def test_partial_tiles_take_their_size_from_the_config(convert):
 
 @pytest.mark.slow
 def test_a_row_of_tiles_that_is_larger_than_a_block(convert):
-    codes = reference.cast(weights(5, BLOCK_VALUES // 4 + 4), "float8_e4m3fn")
+    codes = reference.cast(weights(5, PART_VALUES // 4 + 4), "float8_e4m3fn")
     scales = weights(2, codes.shape[1] // 4)
     out = decoded(convert, {"weight": codes, "weight_scale_inv": scales}, quantization_config=TILES)
     spread = scales.repeat(4, 0).repeat(4, 1)[:5]

@@ -10,7 +10,7 @@ from convert.models import entry, loaded, raw, saved, weights
 from platforms import needs
 
 from lanewise import reference
-from lanewise.convert.losses import BLOCK_VALUES
+from lanewise.convert.losses import PART_VALUES
 
 CODES = {
     "float64": "F64",
@@ -47,8 +47,8 @@ def test_every_tensor_stays_aligned(convert):
 
 
 def test_the_report_covers_every_block_of_a_tensor(convert):
-    x = weights(2 * BLOCK_VALUES + 3)
-    x[[0, 1, 2, BLOCK_VALUES, -1, -2]] = 1e-9, 0, np.nan, -1e-30, 1e-9, 1000.2
+    x = weights(2 * PART_VALUES + 3)
+    x[[0, 1, 2, PART_VALUES, -1, -2]] = 1e-9, 0, np.nan, -1e-30, 1e-9, 1000.2
     ran = convert(saved({"w": x, "exact": np.float32([1, -0.0])}), "out", "--to", "float16")
     y = reference.cast(x, "float16")
     assert loaded("out")["w"][2] == y.tobytes()

@@ -8,9 +8,9 @@ from ops.inputs import any_bits, noise
 from ops.judge import CPU_TARGETS, assert_same
 
 from lanewise import reference
-from lanewise.convert.losses import BlockCaster, Losses
-from lanewise.convert.safetensors import Safetensors
+from lanewise.convert.losses import Caster, Losses
 from lanewise.convert.settings import CastOptions
+from lanewise.convert.weights import Safetensors
 from lanewise.formats import FORMATS, ROUNDINGS
 from lanewise.targets import TARGETS
 
@@ -41,9 +41,9 @@ def test_every_pair(number):
         overflowed = overflows(before[finite], FORMATS[to], options["rounding"]).sum()
         error = np.abs(after - before)[finite & np.isfinite(after)].max()
 
-    caster = BlockCaster(FORMATS[source], False, CastOptions(FORMATS[to], **options), target)
+    caster = Caster(FORMATS[source], False, CastOptions(FORMATS[to], **options), target)
     # What an earlier block left behind must not be counted.
-    caster.block[: 2 * x.nbytes] = x.tobytes() * 2
+    caster.input[: 2 * x.nbytes] = x.tobytes() * 2
     y = np.frombuffer(caster.cast(x.nbytes, losses := Losses()), expected.dtype)
     assert_same(expected, y)
     assert losses.overflowed == overflowed + (np.isinf(before) & ~np.isinf(after)).sum()

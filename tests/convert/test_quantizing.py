@@ -13,7 +13,7 @@ from convert.models import config_of, loaded_folder, model_folder, raw, saved, w
 
 import lanewise as lw
 from lanewise import reference
-from lanewise.convert import compressed, workers
+from lanewise.convert import compressed, steps
 from lanewise.schemes import SCHEMES
 
 LAYER = "model.layers.0.mlp.down_proj"
@@ -34,8 +34,8 @@ def is_ignored(layer, root="out"):
 @pytest.fixture
 def small_bands_on_three_threads(monkeypatch):
     monkeypatch.setattr(compressed, "band_rows", lambda width, multiple, *_: max(16, multiple))
-    monkeypatch.setattr(workers, "_LEAST_SHARED_PART_BYTES", 0)
-    monkeypatch.setattr(workers, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(steps, "_LEAST_SHARED_PART_BYTES", 0)
+    monkeypatch.setattr(steps, "get_num_threads", lambda: 3)
     threads = lw.get_num_threads()
     yield
     lw.set_num_threads(threads)

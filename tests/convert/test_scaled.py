@@ -9,7 +9,7 @@ import safetensors
 from convert.models import loaded, saved, weights
 
 from lanewise import reference
-from lanewise.convert.losses import BLOCK_VALUES
+from lanewise.convert.losses import PART_VALUES
 
 CODES = reference.cast([[448, -224]], "float8_e4m3fn")
 SCALE = np.array(2.0**-12, "float32")
@@ -43,7 +43,7 @@ def test_the_scale_is_applied_and_its_traces_go(convert, others, metadata):
 
 
 def test_rows_that_cross_blocks_are_rounded_once(convert):
-    codes = reference.cast(weights(5, BLOCK_VALUES // 4 + 1), "float8_e5m2")
+    codes = reference.cast(weights(5, PART_VALUES // 4 + 1), "float8_e5m2")
     scales = weights(5, 1, seed=1)
     source = saved({"weight": codes, "weight_scale": scales})
     convert(source, "out", "--to", "float32", "--rounding", "up")

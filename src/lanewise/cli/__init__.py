@@ -12,8 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 import lanewise
-from lanewise.outputs.streams import tolerant_streams
-from lanewise.outputs.text import printable
+from lanewise.outputs.text import printable, tolerant_streams
 
 COMMANDS = ("info", "check", "bench", "compare", "convert", "export")
 # The status of these says whether their files were written, whatever became of the report.

@@ -18,8 +18,8 @@ from lanewise.cli.options import refusing_bad_calls
 from lanewise.convert import report
 from lanewise.convert.compressed import FORMAT_NAMES
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.safetensors import Safetensors
 from lanewise.convert.settings import SHORT_NAMES, QuantizeSettings, Settings
+from lanewise.convert.weights import Safetensors
 from lanewise.formats import ROUNDINGS, Format, Rounding, format_of
 from lanewise.ops.arguments import choice
 from lanewise.outputs.file import OutputFile

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from lanewise.convert.checkpoints import WeightFormat, weight_formats
 from lanewise.convert.files import NewFile
-from lanewise.convert.refusals import already_quantized
+from lanewise.convert.layouts import WeightFormat, already_quantized, weight_formats
 from lanewise.convert.weights import MAX_JSON_BYTES, StoredTensor, Weights, brief, json_object
 from lanewise.formats import FORMATS, Format
 

@@ -13,10 +13,16 @@ from typing import BinaryIO
 from lanewise.convert.files import NewFile, file_contents
 from lanewise.convert.folder import folder_contents, in_order_of_arrival, is_old_weights
 from lanewise.convert.losses import Losses
-from lanewise.convert.reader import BlockReader
 from lanewise.convert.settings import QuantizeSettings, Settings, matches
-from lanewise.convert.steps import COPY_BYTES, ConversionStep, ResultBytes
-from lanewise.convert.workers import Workers, is_worth_sharing, workers_for
+from lanewise.convert.steps import (
+    COPY_BYTES,
+    ConversionStep,
+    Reader,
+    ResultBytes,
+    Workers,
+    is_worth_sharing,
+    workers_for,
+)
 from lanewise.outputs.file import OutputFile
 from lanewise.outputs.folder import OutputFolder
 from lanewise.outputs.paths import real_path
@@ -111,7 +117,7 @@ class Conversion:
         outcomes = [StepOutcome(path, step, Losses()) for step in new_file.steps]
         lock = threading.Lock()
 
-        def run_part(outcome: StepOutcome, start: int, reader: BlockReader) -> None:
+        def run_part(outcome: StepOutcome, start: int, reader: Reader) -> None:
             losses = Losses()
             for result in outcome.step.run(start, reader, losses):
                 if losses.overflowed and not may_overflow:

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.convert import compressed
-from lanewise.convert.losses import BLOCK_VALUES, Losses
-from lanewise.convert.reader import BlockReader
+from lanewise.convert.losses import PART_VALUES, Losses
 from lanewise.convert.settings import CastOptions
-from lanewise.convert.steps import ConversionStep, ResultBytes
+from lanewise.convert.steps import ConversionStep, Reader, ResultBytes
 from lanewise.convert.weights import StoredTensor, Tensor, brief
 from lanewise.formats import FORMATS
 from lanewise.ops.quantize import dequantize
 from lanewise.schemes import E8M0, SCHEMES, Quantized, Scheme
 
 _FLOAT32, _UINT8 = FORMATS["float32"], FORMATS["uint8"]
+_FLOAT64 = FORMATS["float64"]
 _E8M0_NAN = 255
 _MXFP4, _GROUP, _GROUP_BYTES = SCHEMES["mxfp4"], 32, 16
 
@@ -68,16 +68,14 @@ class DecodeStep(ConversionStep):
         self.sources = [tensor for tensor in parts if tensor]
         self.results = (Tensor.of(weight.name, options.to, shape or weight.shape),)
         height, width = weight.shape
-        self.parts = range(
-            0, height, compressed.band_rows(width, weight.row_multiple, BLOCK_VALUES)
-        )
+        self.parts = range(0, height, compressed.band_rows(width, weight.row_multiple, PART_VALUES))
         band_values = min(self.parts.step, height) * width
         if band_values > compressed.MAX_BAND_VALUES:
             limit = compressed.MAX_BAND_VALUES // weight.row_multiple
             raise ValueError(f"{weight.codes.path}: {brief(weight.name)} is over {limit:,} wide")
         self.memory = band_values * (1 + _FLOAT32.size)
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         height, width = self._weight.shape
         band = self._read(range(start, min(start + self.parts.step, height)), reader)
         offset = start * width * self._options.to.size
@@ -85,7 +83,7 @@ class DecodeStep(ConversionStep):
             yield ResultBytes(self._weight.name, offset, data)
             offset += len(data)
 
-    def _read(self, rows: range, reader: BlockReader) -> Quantized:
+    def _read(self, rows: range, reader: Reader) -> Quantized:
         weight, scheme = self._weight, self._weight.scheme
         height, width = weight.shape
         shape = (len(rows), width)
@@ -108,7 +106,7 @@ class DecodeStep(ConversionStep):
             global_scale=self._global_scale(reader),
         )
 
-    def _zero_points(self, rows: range, width: int, reader: BlockReader) -> NDArray[Any] | None:
+    def _zero_points(self, rows: range, width: int, reader: Reader) -> NDArray[Any] | None:
         tensor, bits = self._weight.zero_points, self._weight.scheme.bits
         if tensor is None:
             return None
@@ -123,7 +121,7 @@ class DecodeStep(ConversionStep):
         points: NDArray[Any] = unsigned.reshape(-1, width)[: len(rows)] - (1 << (bits - 1))
         return points.astype(np.int8)
 
-    def _global_scale(self, reader: BlockReader) -> NDArray[Any] | None:
+    def _global_scale(self, reader: Reader) -> NDArray[Any] | None:
         tensor = self._weight.global_scale
         if tensor is None:
             return None
@@ -146,7 +144,7 @@ class DecodeExpertsStep(ConversionStep):
         self.parts = range(experts)
         self.memory = (blocks.size + scales.size) // experts + self._rows * _GROUP * _FLOAT32.size
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (blocks, scales), (result,) = self.sources, self.results
         rows = range(start * self._rows, (start + 1) * self._rows)
         codes = reader.rows("codes", blocks, rows, self._groups * _GROUP_BYTES, _UINT8)
@@ -169,19 +167,19 @@ class DecodeExpertsStep(ConversionStep):
 def _decoded(
     band: Quantized,
     order: Literal["C", "F"],
-    reader: BlockReader,
+    reader: Reader,
     options: CastOptions,
     losses: Losses,
 ) -> Iterator[memoryview]:
-    """The bytes of a band's values, a block at a time. The order "F" transposes them."""
+    """The bytes of a band's values, a part at a time. The order "F" transposes them."""
     caster = reader.caster(_FLOAT32, False, options)
-    size, block_size = math.prod(band.shape) * _FLOAT32.size, len(caster.block)
-    memory = caster.block if size <= block_size else reader.buffer("values", size)
+    size, part_size = math.prod(band.shape) * _FLOAT32.size, len(caster.input)
+    memory = caster.input if size <= part_size else reader.buffer("values", size)
     dequantize(band, "float32", out=np.ndarray(band.shape, np.float32, memory, order=order))
-    for done in range(0, size, block_size):
-        length = min(block_size, size - done)
-        if memory is not caster.block:
-            caster.block[:length] = memory[done : done + length]
+    for done in range(0, size, part_size):
+        length = min(part_size, size - done)
+        if memory is not caster.input:
+            caster.input[:length] = memory[done : done + length]
         yield caster.cast(length, losses)
 
 
@@ -195,3 +193,45 @@ def _check_finite(tensor: StoredTensor, scales: NDArray[Any], scheme: Scheme) ->
         is_finite = (bits & (format.sign_bit - 1)).max() <= format.max_code
     if not is_finite:
         raise ValueError(f"{tensor.path}: the scale {brief(tensor.name)} is not finite")
+
+
+class WidenStep(ConversionStep):
+    """Multiplies float8 by a scale for the tensor or for each row, as ComfyUI does.
+
+    The product is exact in float64, so each value is rounded only once.
+    """
+
+    memory = 4 * PART_VALUES * _FLOAT64.size
+
+    def __init__(self, weight: StoredTensor, scale: StoredTensor, options: CastOptions) -> None:
+        self.sources, self.results = (weight, scale), (weight.as_format(options.to),)
+        self.parts = range(0, weight.size, PART_VALUES)
+        self._options = options
+
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
+        weight, scale = self.sources
+        count = min(PART_VALUES, weight.size - start)
+        row_length = weight.size // math.prod(scale.shape)
+        rows = range(start // row_length, (start + count - 1) // row_length + 1)
+        scales = _as_float64(reader, scale, rows).copy()
+        if not np.isfinite(scales).all():
+            raise ValueError(f"{scale.path}: the scale {brief(scale.name)} is not finite")
+        if len(rows) > 1:
+            edges: Any = np.arange(rows.start, rows.stop + 1) * row_length
+            scales = np.repeat(scales, np.diff(np.clip(edges, start, start + count)))
+        values = _as_float64(reader, weight, range(start, start + count))
+        caster = reader.caster(_FLOAT64, False, self._options)
+        # An infinite float8 times a zero scale is NaN, which needs no warning.
+        with np.errstate(invalid="ignore"):
+            np.multiply(values, scales, out=np.frombuffer(caster.input, np.float64, count))
+        offset = start * self._options.to.size
+        yield ResultBytes(weight.name, offset, caster.cast(values.nbytes, losses))
+
+
+def _as_float64(reader: Reader, tensor: StoredTensor, positions: range) -> Any:
+    """Some of a tensor's exact values, as an array that lasts until the next."""
+    format = FORMATS[tensor.type]
+    caster = reader.caster(format, False, CastOptions(_FLOAT64))
+    buffer = caster.input[: len(positions) * format.size]
+    data = reader.part(tensor, positions.start * format.size, buffer)
+    return np.frombuffer(caster.cast(len(data), Losses()), np.float64)

@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from lanewise.convert import checkpoints, refusals, scaled
-from lanewise.convert.checkpoints import WeightFormat
+from lanewise.convert.layouts import (
+    WeightFormat,
+    decoding_steps,
+    refuse_unscaled,
+    without_layer_formats,
+)
 from lanewise.convert.names import is_one_of_several_shards
-from lanewise.convert.npy import Npy
-from lanewise.convert.safetensors import Safetensors
 from lanewise.convert.settings import QuantizeSettings, Settings
 from lanewise.convert.steps import ConversionStep, plain_step
-from lanewise.convert.weights import StoredTensor, Weights, brief
+from lanewise.convert.weights import Npy, StoredTensor, Weights, brief, read_weights
 from lanewise.formats import FORMATS, Format
 from lanewise.schemes import Scheme
-
-# How files begin that are often taken for weights that can be read.
-_OTHER_FILES = {
-    rb"\x80[\x02-\x05]": "a pickle, which Lanewise never loads; save the weights as .safetensors",
-    rb"PK\x03\x04": "a zip archive, such as a PyTorch pickle or an .npz; save it as .safetensors",
-    rb"version \S+git-lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
-    rb"GGUF": "a GGUF file, not a .safetensors or .npy file",
-    rb"\x89HDF": "an HDF5 file, not a .safetensors or .npy file",
-    rb"(?s).{4,7}[^\x00]": "not a .safetensors or .npy file",
-}
 
 
 class NewFile:
@@ -96,7 +87,7 @@ def file_contents(path: Path, settings: Settings | QuantizeSettings) -> Contents
     if is_one_of_several_shards(path.name):
         steps = converted[Path()].steps
         alone = [step.sources[0] for step in steps if len(step.sources) == 1 and not step.note]
-        refusals.refuse_unscaled(alone, "but another shard may hold one; convert the whole folder")
+        refuse_unscaled(alone, "but another shard may hold one; convert the whole folder")
     return Contents([path], converted)
 
 
@@ -128,7 +119,7 @@ def new_files(
     for step in steps:
         steps_by_file[step.sources[0].path].append(step)
     return {
-        path: NewFile(scaled.without_layer_formats(file), steps_by_file[file.path])
+        path: NewFile(without_layer_formats(file), steps_by_file[file.path])
         for path, file in shards.items()
     }
 
@@ -144,18 +135,7 @@ def _steps(
     if any(isinstance(file, Npy) for file in files):
         # Its one array is named after the file, so the name says nothing of a layout.
         return [plain_step(tensor, settings, False) for tensor in tensors]
-    decoding = checkpoints.decoding_steps(tensors, formats, settings)
-    rest = _not_taken(tensors, decoding)
-    widening = scaled.widening_steps(files, rest, settings)
-    rest = _not_taken(rest, widening)
-    steps = decoding + widening
-    # A weight that is decoded is judged again, in case it has a second kind of scale.
-    refusals.refuse_quantized(rest, decoded=[step.sources[0] for step in steps if step.results])
-    for file in files:
-        refusals.refuse_quantized_header(scaled.without_layer_formats(file))
-    expects_scales = formats or widening or any(map(scaled.has_layer_formats, files))
-    if expects_scales and not scaled.has_model_mark(files):
-        refusals.refuse_unscaled(rest, "though the model is a scaled one")
+    steps, rest = decoding_steps(files, formats, settings)
     is_narrow = (not stated or stated.size <= 2) if steps else _is_narrow(rest, stated)
     return steps + [plain_step(tensor, settings, is_narrow) for tensor in rest]
 
@@ -168,32 +148,3 @@ def _is_narrow(tensors: Sequence[StoredTensor], stated: Format | None) -> bool:
         values[FORMATS[tensor.type].size <= 2] += math.prod(tensor.shape)
     # A config may state a narrow type for weights that are all still wide.
     return values[True] > (0 if stated and stated.size <= 2 else values[False])
-
-
-def _not_taken(tensors: list[StoredTensor], steps: Sequence[ConversionStep]) -> list[StoredTensor]:
-    taken = {tensor for step in steps for tensor in step.sources}
-    return [tensor for tensor in tensors if tensor not in taken] if taken else tensors
-
-
-def read_weights(path: Path) -> Weights:
-    """Tells the format by the content, as a file in a cache may have any name."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path}: it is not a regular file")
-    with path.open("rb") as file:
-        head, size = file.read(64), path.stat().st_size
-        file.seek(0)
-        try:
-            return _format_of(head).read(path, file, size)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-
-
-def _format_of(head: bytes) -> type[Npy | Safetensors]:
-    if head.startswith(b"\x93NUMPY"):
-        return Npy
-    # A header's length can look like any of the other beginnings, so the header itself decides.
-    if head[8:9] != b"{":
-        for beginning, what in _OTHER_FILES.items():
-            if re.match(beginning, head):
-                raise ValueError(f"it is {what}")
-    return Safetensors

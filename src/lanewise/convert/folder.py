@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from lanewise.convert import names, variants
+from lanewise.convert import names
 from lanewise.convert.config import ModelConfig, ShardIndex, json_text, listed_shards, stated_type
-from lanewise.convert.files import Contents, new_files, plan_model, read_weights
+from lanewise.convert.files import Contents, new_files, plan_model
+from lanewise.convert.layouts import already_quantized
 from lanewise.convert.listing import list_model
 from lanewise.convert.quantizing import plan_quantization
-from lanewise.convert.refusals import already_quantized
 from lanewise.convert.settings import QuantizeSettings, Settings
-from lanewise.convert.weights import Weights
+from lanewise.convert.weights import Weights, read_weights
 from lanewise.formats import Format
 
 _QUANTIZATION_FILES = (
@@ -31,7 +31,7 @@ def folder_contents(root: Path, settings: Settings | QuantizeSettings) -> Conten
     contents = Contents(inputs=[root, *(root / path for path in paths)])
     contents.left_out, contents.outside = private, outside
     if isinstance(settings, Settings):
-        misnamed = variants.misnamed_folders(root, paths, settings.to)
+        misnamed = names.misnamed_folders(root, paths, settings.to)
         paths = [path for path in paths if misnamed.isdisjoint(path.parents)]
         contents.left_out += misnamed
     weights = set(filter(names.is_weights, paths))
@@ -74,7 +74,7 @@ class _ModelFiles:
     """The .safetensors files of a folder and their indexes, without the variants to leave out."""
 
     def __init__(self, root: Path, paths: Sequence[Path], to: Format | None) -> None:
-        self._paths, self._new_names = paths, variants.new_names(paths, to)
+        self._paths, self._new_names = paths, names.new_names(paths, to)
         chosen = self._new_names
         weights = {path: read_weights(root / path) for path in chosen if not names.is_index(path)}
         self._indexes = [

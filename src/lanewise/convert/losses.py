@@ -1,4 +1,4 @@
-"""A reduction that casts a block of values and, in the same pass, counts what that loses."""
+"""A reduction that casts some values and, in the same pass, counts what that loses."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from lanewise.runtime.selection import best_cpu_target
 from lanewise.targets import Target
 
 # Few enough to be still in the cache when they are cast, and again when they are written.
-BLOCK_VALUES = 1 << 18
+PART_VALUES = 1 << 18
 _GRANULE = 1 << 10
 
 
@@ -153,8 +153,8 @@ class LossCounter(Reducer[LossLanes]):
         return (abs(half) > target.max_value / 2) & ~((abs(before) == math.inf) & (after == before))
 
 
-class BlockCaster:
-    """Casts what has been read into `block`. Its arrays are bytes, which spares ml_dtypes."""
+class Caster:
+    """Casts what has been read into `input`. Its arrays are bytes, which spares ml_dtypes."""
 
     def __init__(
         self, source: Format, swapped: bool, options: CastOptions, target: Target | None = None
@@ -164,16 +164,16 @@ class BlockCaster:
         cast = Cast(source, options.to, options.rounding, options.saturate)
         reducer = OnLoad(LossCounter(cast), BeforeAndAfter(cast), written=(options.to,))
         self._description = Reduce(reducer, axes=(0,))
-        self._x, self._y = (np.zeros(BLOCK_VALUES * x.size, np.uint8) for x in (source, options.to))
+        self._x, self._y = (np.zeros(PART_VALUES * x.size, np.uint8) for x in (source, options.to))
         self._totals = [np.zeros((), format.dtype) for format in reducer.results]
-        self._views = [NUMPY.view(array, "block") for array in (self._x, self._y, *self._totals)]
+        self._views = [NUMPY.view(array, "a part") for array in (self._x, self._y, *self._totals)]
         self._programs: dict[int, Program] = {}
-        self.block = self._x.data
+        self.input = self._x.data
 
     def cast(self, size: int, losses: Losses) -> memoryview:
-        """The block's first `size` bytes, cast. The result lasts until the next call."""
+        """The input's first `size` bytes, cast. The result lasts until the next call."""
         count = size // self._source.size
-        # Zeros, which lose nothing, fill the block up, so that one kernel serves every count.
+        # Zeros, which lose nothing, fill the input up, so that one kernel serves every count.
         padded = max(math.ceil(count / _GRANULE), 1) * _GRANULE
         self._x[size : padded * self._source.size] = 0
         if padded not in self._programs:
@@ -186,7 +186,7 @@ class BlockCaster:
         inputs = (Layout.dense([count], self._source, swapped=self._swapped),)
         outputs = self._description.outputs(*inputs)
         config = schedule_of(self._description, inputs, outputs, self._target).choose()
-        # One thread does a whole block, which then stays in its cache until it is written.
+        # One thread does a whole part, which then stays in its cache until it is written.
         return Program(
             self._description, inputs, outputs, self._target, "cpu", replace(config, parts=1)
         )

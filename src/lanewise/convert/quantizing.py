@@ -5,27 +5,173 @@ from __future__ import annotations
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.convert import compressed, loaders, refusals
-from lanewise.convert.bands import BandQuantizer
+from lanewise.convert import compressed, layouts, loaders
 from lanewise.convert.compressed import LayerTensors
 from lanewise.convert.config import with_type
 from lanewise.convert.layers import QUANTIZABLE_TYPES, LayerChoice, fused_layer_of
 from lanewise.convert.losses import Losses
-from lanewise.convert.reader import BlockReader, bytes_of
 from lanewise.convert.settings import QuantizeSettings
-from lanewise.convert.steps import ConversionStep, CopyStep, Job, ResultBytes
+from lanewise.convert.steps import ConversionStep, CopyStep, Job, Reader, ResultBytes, bytes_of
 from lanewise.convert.weights import StoredTensor, Weights, brief
-from lanewise.formats import FORMATS
+from lanewise.formats import FORMATS, Format
+from lanewise.kernels.descriptions import Description, Reduce
+from lanewise.kernels.floats import decode
+from lanewise.kernels.layout import Layout
+from lanewise.kernels.quantize.scales import FiniteMagnitude
+from lanewise.kernels.reducer import Counts, Elements, Reducer
+from lanewise.lang import F32, F64, Lanes, Type, constant
+from lanewise.ops.quantize import describe_dequantize, describe_quantize
+from lanewise.runtime.libraries.numpy import LIBRARY as NUMPY
+from lanewise.runtime.program import program_for
+from lanewise.runtime.selection import best_cpu_target
 from lanewise.schemes import SCHEMES, Scheme
+
+_FLOAT32, _FLOAT64 = FORMATS["float32"], FORMATS["float64"]
+# Below this sum of squares, the squares of the errors may have vanished in float32.
+_LEAST_FLOAT32_SUM = 1e-20
+
+
+class Squares(NamedTuple):
+    errors: Lanes
+    values: Lanes
+
+
+@dataclass(frozen=True)
+class SquaredError(Reducer[Squares]):
+    """Takes values and what they were decoded to, in float32. Its sums depend on their order."""
+
+    source: Format
+    total: Format
+
+    @property
+    def results(self) -> tuple[Format, ...]:
+        return self.total, self.total
+
+    @property
+    def packed_formats(self) -> tuple[Format, ...]:
+        return self.results
+
+    @property
+    def lane_size(self) -> int:
+        return self.total.size
+
+    @property
+    def state_size(self) -> int:
+        return 2 * self.total.size
+
+    @property
+    def _real(self) -> Type:
+        return F64 if self.total.size == 8 else F32
+
+    def identity(self) -> Squares:
+        return Squares(constant(0, self._real), constant(0, self._real))
+
+    def lift(self, elements: Elements) -> Squares:
+        original, decoded = elements.inputs
+        value = decode(original, self.source).to(self._real)
+        error = decode(decoded, _FLOAT32).to(self._real) - value
+        return Squares(error * error, value * value)
+
+    def merge(self, earlier: Squares, later: Squares) -> Squares:
+        return Squares(earlier.errors + later.errors, earlier.values + later.values)
+
+    def finish(self, state: Squares, counts: Counts) -> tuple[Lanes, ...]:
+        return state
+
+
+class BandQuantizer:
+    """One thread's arrays for bands of one shape, and the kernels of `lw.quantize` bound to them.
+
+    Binding them once spares each band the checks of a call, during which no other thread can run.
+    """
+
+    def __init__(
+        self, reader: Reader, shape: tuple[int, int], source: Format, scheme: Scheme
+    ) -> None:
+        self._source = source
+        self.values = reader.array("input", shape, source)
+        self.codes = reader.array("codes", scheme.codes_shape(shape), scheme.code_format)
+        self.scales = reader.array("scales", scheme.scales_shape(shape), scheme.scale_format)
+        self._decoded = reader.array("values", shape, _FLOAT32)
+        self.global_scale = np.ones((), np.float32)
+        """The caller sets it, if the scheme has one."""
+        self._greatest = np.zeros((), np.float32)
+
+        parts, given = [self.codes, self.scales], [self.values]
+        shared = None
+        if scheme.has_global_scale:
+            shared = _layout_of(self.global_scale)
+            parts.append(np.ones((), np.float32))
+            given.append(self.global_scale)
+        encoding = describe_quantize(_layout_of(self.values), global_scale=shared, scheme=scheme)
+        decoding = describe_dequantize(
+            _layout_of(self.codes),
+            _layout_of(self.scales),
+            global_scale=shared,
+            scheme=scheme,
+            padded=False,
+            dtype="float32",
+        )
+        self._encode = _bound(encoding, given, parts)
+        self._decode = _bound(decoding, parts, [self._decoded])
+        self._sums: dict[Format, tuple[Callable[[], None], NDArray[Any]]] = {}
+        self._measure: Callable[[], None] | None = None
+
+    def greatest_magnitude(self) -> float:
+        """Among the finite `values`."""
+        if self._measure is None:
+            reduction = Reduce(FiniteMagnitude(self._source), axes=(0,))
+            self._measure = _bound(reduction, [self.values.ravel()], [self._greatest])
+        self._measure()
+        return float(self._greatest)
+
+    def quantize(self) -> tuple[float, float]:
+        """Fills `codes` and `scales`. Gives the sums of the squared errors and the squared values.
+
+        The first sum is finite only if all the values are, before and after.
+        """
+        self._encode()
+        self._decode()
+        errors, squares = self._squares(_FLOAT32)
+        is_in_range = squares > _LEAST_FLOAT32_SUM and math.isfinite(errors + squares)
+        return (errors, squares) if is_in_range else self._squares(_FLOAT64)
+
+    def _squares(self, total: Format) -> tuple[float, float]:
+        if total not in self._sums:
+            sums = np.zeros(2, total.dtype)
+            reduction = Reduce(SquaredError(self._source, total), axes=(0,), keepdims=True)
+            inputs = [self.values.ravel(), self._decoded.ravel()]
+            self._sums[total] = _bound(reduction, inputs, [sums[:1], sums[1:]]), sums
+        run, sums = self._sums[total]
+        run()
+        errors, squares = sums.tolist()
+        return errors, squares
+
+
+def _layout_of(array: NDArray[Any]) -> Layout:
+    return NUMPY.view(array, "a band").layout
+
+
+def _bound(
+    description: Description, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+) -> Callable[[], None]:
+    """A call that runs the description on these very arrays."""
+    layouts = [tuple(map(_layout_of, arrays)) for arrays in (inputs, outputs)]
+    program = program_for(description, *layouts, best_cpu_target(), "cpu")
+    sources, results = (
+        [NUMPY.view(each, "a band") for each in arrays] for arrays in (inputs, outputs)
+    )
+    return partial(program.run, sources, results, (), fresh=True)
+
 
 _INT4_GROUP_SIZES = (128, 64, 32, 16)
 # The greatest element of NVFP4 times its greatest block scale.
@@ -50,7 +196,7 @@ class SharedScale:
                 for start in range(0, weight.shape[0], rows):
                     yield partial(self._measure, weight, start, rows)
 
-    def _measure(self, weight: StoredTensor, start: int, rows: int, reader: BlockReader) -> None:
+    def _measure(self, weight: StoredTensor, start: int, rows: int, reader: Reader) -> None:
         greatest = _read_band(reader, weight, SCHEMES["nvfp4"], start, rows).greatest_magnitude()
         with self._lock:
             self._greatest = max(self._greatest, greatest)
@@ -86,7 +232,7 @@ class QuantizeStep(ConversionStep):
     def preparations(self) -> Iterator[Job]:
         return self._global_scale.measurements() if self._global_scale else iter(())
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (weight,), scheme, stored = self.sources, self._scheme, self._stored
         band = _read_band(reader, weight, scheme, start, self.parts.step)
         if self._global_scale:
@@ -110,11 +256,11 @@ class QuantizeStep(ConversionStep):
 
 
 def _read_band(
-    reader: BlockReader, weight: StoredTensor, scheme: Scheme, start: int, rows: int
+    reader: Reader, weight: StoredTensor, scheme: Scheme, start: int, rows: int
 ) -> BandQuantizer:
     (height, width), source = weight.shape, FORMATS[weight.type]
     band = reader.prepared(BandQuantizer, (min(rows, height - start), width), source, scheme)
-    reader.block(weight, start * width * source.size, bytes_of(band.values))
+    reader.part(weight, start * width * source.size, bytes_of(band.values))
     return band
 
 
@@ -140,9 +286,9 @@ def plan_quantization(
     root: Path, files: Sequence[Weights], config: dict[str, Any], settings: QuantizeSettings
 ) -> QuantizationPlan:
     tensors = [tensor for file in files for tensor in file.tensors]
-    refusals.refuse_quantized(tensors)
+    layouts.refuse_quantized(tensors)
     for file in files:
-        refusals.refuse_quantized_header(file)
+        layouts.refuse_quantized_header(file)
     loaders.refuse_unloadable_model(root, settings.scheme, config)
     choice = LayerChoice(config, tensors)
     reasons = {

@@ -9,9 +9,8 @@ from itertools import groupby
 from rich.filesize import decimal
 
 from lanewise.convert.conversion import Conversion, StepOutcome
-from lanewise.convert.decoding import DecodeExpertsStep, DecodeStep
+from lanewise.convert.decoding import DecodeExpertsStep, DecodeStep, WidenStep
 from lanewise.convert.losses import Losses
-from lanewise.convert.scaled import WidenStep
 from lanewise.convert.settings import Settings
 from lanewise.formats import Format
 from lanewise.outputs.folder import OutputFolder

@@ -1,20 +1,109 @@
-"""The unit of a conversion: a step reads some tensors and gives others, a part at a time."""
+"""The unit of a conversion, and the threads that run it within a fixed amount of memory.
+
+A step reads some tensors and gives others, a part at a time. Each thread has a `Reader`, which
+holds its open files, buffers and kernels.
+"""
 
 from __future__ import annotations
 
+import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from lanewise.convert.losses import BLOCK_VALUES, Losses
-from lanewise.convert.reader import BlockReader
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.convert.losses import PART_VALUES, Caster, Losses
 from lanewise.convert.settings import CastOptions, Settings
 from lanewise.convert.weights import StoredTensor, Tensor, shared
-from lanewise.formats import FORMATS
+from lanewise.formats import FORMATS, Format
+from lanewise.outputs.signals import stop_if_signalled
+from lanewise.runtime.cpu.threads import get_num_threads, set_num_threads
+
+_MOST_OPEN_FILES = 4
+_CACHE_LINE = 64
+_MOST_PREPARED = 64
+
+Prepared = TypeVar("Prepared")
+
+
+class Reader:
+    """Reads parts of the input into memory that it uses again and again."""
+
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        """`advance` is told of each number of bytes that is read."""
+        self._advance = advance
+        self._files: dict[Path, BinaryIO] = {}
+        self._buffers: dict[str, NDArray[np.uint8]] = {}
+        self._prepared: dict[Hashable, Any] = {}
+        self.caster = cache(Caster)
+
+    def read(self, path: Path, start: int, into: memoryview) -> memoryview:
+        file = self._files.get(path)
+        if file is None:
+            if len(self._files) == _MOST_OPEN_FILES:
+                self.close()
+            file = self._files[path] = path.open("rb")
+        file.seek(start)
+        if file.readinto(into) < len(into):  # type: ignore[attr-defined]
+            raise ValueError(f"{path}: it was truncated while it was being read")
+        self._advance(len(into))
+        return into
+
+    def part(self, tensor: StoredTensor, offset: int, buffer: memoryview) -> memoryview:
+        """As many of a tensor's bytes, from `offset` on, as fit in the buffer."""
+        return self.read(tensor.path, tensor.start + offset, buffer[: tensor.size - offset])
+
+    def buffer(self, purpose: str, size: int) -> memoryview:
+        """Memory that lasts until the next call for the same purpose."""
+        if purpose not in self._buffers or len(self._buffers[purpose]) < size:
+            self._buffers.pop(purpose, None)
+            self._prepared.clear()  # They would keep the old memory alive.
+            memory = np.empty(size + _CACHE_LINE, np.uint8)
+            self._buffers[purpose] = memory[-memory.ctypes.data % _CACHE_LINE :]
+        return self._buffers[purpose].data[:size]
+
+    def array(self, purpose: str, shape: tuple[int, ...], format: Format) -> NDArray[Any]:
+        """The same memory, as an array."""
+        return np.ndarray(shape, format.dtype, self.buffer(purpose, math.prod(shape) * format.size))
+
+    def prepared(self, make: Callable[..., Prepared], *arguments: Hashable) -> Prepared:
+        """`make(self, *arguments)`, which is kept for as long as the arrays that it took last."""
+        key = make, arguments
+        found: Prepared | None = self._prepared.get(key)
+        if found is None:
+            if len(self._prepared) == _MOST_PREPARED:
+                self._prepared.clear()
+            found = self._prepared[key] = make(self, *arguments)
+        return found
+
+    def rows(
+        self, purpose: str, tensor: StoredTensor, rows: range, width: int, format: Format
+    ) -> NDArray[Any]:
+        """Some rows of a tensor, which is taken to be a matrix of that width and format."""
+        array = self.array(purpose, (len(rows), width), format)
+        self.part(tensor, rows.start * width * format.size, bytes_of(array))
+        return array
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+
+def bytes_of(array: NDArray[Any]) -> memoryview:
+    """A contiguous array's memory. `array.data` fails on the types of ml_dtypes."""
+    return array.reshape(-1).view(np.uint8).data
+
 
 COPY_BYTES = 1 << 20
 
-Job = Callable[[BlockReader], None]
+Job = Callable[[Reader], None]
 """Work that any thread can do with its own reader."""
 
 
@@ -51,7 +140,7 @@ class ConversionStep(ABC):
         return iter(())
 
     @abstractmethod
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         """Does the part that begins at `start`."""
 
 
@@ -61,25 +150,25 @@ class CopyStep(ConversionStep):
         self.parts = range(0, tensor.size, COPY_BYTES)
         self.note = shared(f"kept: {reason}")
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (tensor,) = self.sources
-        block = reader.block(tensor, start, reader.buffer("input", COPY_BYTES))
-        yield ResultBytes(tensor.name, start, block)
+        data = reader.part(tensor, start, reader.buffer("input", COPY_BYTES))
+        yield ResultBytes(tensor.name, start, data)
 
 
 class CastStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
         self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
-        self.parts = range(0, tensor.size // FORMATS[tensor.type].size, BLOCK_VALUES)
+        self.parts = range(0, tensor.size // FORMATS[tensor.type].size, PART_VALUES)
         self._options = options
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (tensor,) = self.sources
         source = FORMATS[tensor.type]
         caster = reader.caster(source, tensor.swapped, self._options)
-        block = reader.block(tensor, start * source.size, caster.block)
+        data = reader.part(tensor, start * source.size, caster.input)
         offset = start * self._options.to.size
-        yield ResultBytes(tensor.name, offset, caster.cast(len(block), losses))
+        yield ResultBytes(tensor.name, offset, caster.cast(len(data), losses))
 
 
 class DropStep(ConversionStep):
@@ -87,7 +176,7 @@ class DropStep(ConversionStep):
         self.sources, self.results, self.parts = (tensor,), (), range(0)
         self.note = shared(f"left out: {reason}")
 
-    def run(self, start: int, reader: BlockReader, losses: Losses) -> Iterator[ResultBytes]:
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         return iter(())
 
 
@@ -95,3 +184,62 @@ def plain_step(tensor: StoredTensor, settings: Settings, is_model_narrow: bool) 
     """The step for a tensor that means something on its own."""
     reason = settings.reason_to_keep(tensor, is_model_narrow)
     return CopyStep(tensor, reason) if reason else CastStep(tensor, settings.cast)
+
+
+_MEMORY_OF_ALL_THREADS = 112 << 20
+_LEAST_MEMORY_OF_A_THREAD = 3 << 20
+# Smaller parts are mostly work for the interpreter, at which threads only hinder each other.
+_LEAST_SHARED_PART_BYTES = 64 << 10
+
+
+class Workers:
+    """The calling thread and its helpers. Each has a reader of its own."""
+
+    def __init__(self, readers: Sequence[Reader]) -> None:
+        self._readers = readers
+        self.reader = readers[0]
+        """The calling thread's."""
+
+    def run(self, jobs: Iterable[Job], shared: bool) -> None:
+        """Does all the jobs, on every thread if `shared`. An error or a signal stops them all."""
+        pending, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+
+        def work(reader: Reader) -> None:
+            try:
+                while not stopped.is_set():
+                    with lock:
+                        job = next(pending, None)
+                    if job is None:
+                        return
+                    job(reader)
+                    if reader is self.reader:
+                        stop_if_signalled()
+            finally:
+                stopped.set()
+
+        with ThreadPoolExecutor(len(self._readers)) as pool:
+            helpers = [pool.submit(work, reader) for reader in self._readers[1:] if shared]
+            work(self.reader)
+        for helper in helpers:
+            helper.result()
+
+
+def is_worth_sharing(steps: Sequence[ConversionStep]) -> bool:
+    parts = sum(len(step.parts) for step in steps)
+    size = sum(step.sources[0].size for step in steps)
+    return parts > 1 and size >= parts * _LEAST_SHARED_PART_BYTES
+
+
+@contextmanager
+def workers_for(
+    steps: Iterable[ConversionStep], advance: Callable[[int], object]
+) -> Iterator[Workers]:
+    """As many workers as there are cores, or as there is memory for."""
+    cores = get_num_threads()
+    memory = _LEAST_MEMORY_OF_A_THREAD + max((step.memory for step in steps), default=0)
+    count = max(1, min(cores, _MEMORY_OF_ALL_THREADS // memory))
+    with ExitStack() as stack:
+        # A part stays in one core's cache from its reading to its writing, so no kernel shares it.
+        set_num_threads(1)
+        stack.callback(set_num_threads, cores)
+        yield Workers([stack.enter_context(closing(Reader(advance))) for _ in range(count)])
