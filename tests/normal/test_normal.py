@@ -12,8 +12,8 @@ import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map
-from lanewise.kernels.normal import StandardNormal
-from lanewise.lang import U32, where
+from lanewise.kernels.sampling.normal import central_quantile, is_in_tail, tail_quantile
+from lanewise.lang import U32, Type, where
 from lanewise.reference.gaussian import TOLERANCE, normal_quantile
 from lanewise.runtime.arrays import evaluate, input_views
 from lanewise.testing.families.normal import NormalDraws
@@ -26,12 +26,12 @@ MEANS = np.random.default_rng(0).uniform(-50, 50, (37, 90)).astype("float32")
 class Quantile:
     """z for given bits of u, which reaches tails that no seed would."""
 
-    variate: StandardNormal
+    type: Type
 
     def __call__(self, bits):
-        words, variate = ((bits >> 32).to(U32), bits.to(U32)), self.variate
-        common = variate.common(*words[: variate.common_words])
-        return where(variate.is_rare(words[0]), variate.rare(*words), common)
+        words = (bits >> 32).to(U32), bits.to(U32)
+        central = central_quantile(self.type, *words[: self.type.size // 4])
+        return where(is_in_tail(words[0]), tail_quantile(self.type, *words), central)
 
 
 def uniforms(count):
@@ -48,7 +48,7 @@ def uniforms(count):
 def test_z_is_the_quantile(dtype, count):
     bits, format = uniforms(count), FORMATS[dtype]
     z, exact = (
-        evaluate(Map(Quantile(StandardNormal(format)), (format,)), [bits]),
+        evaluate(Map(Quantile(Type("float", 8 * format.size)), (format,)), [bits]),
         normal_quantile(bits),
     )
     share = (abs(z - exact) / np.maximum(1, abs(exact))).max() / TOLERANCE[dtype]

@@ -8,7 +8,10 @@ from ops.judge import DEFAULT_TARGET, mostly_slow
 from poisson.probe import TARGETS, bits_at, on, probe, steps
 
 from lanewise import reference
-from lanewise.kernels.poisson.exact import INVALID, SUMMED_BELOW, quantile
+from lanewise.formats import FORMATS
+from lanewise.kernels.sampling.counts import INVALID
+from lanewise.kernels.sampling.poisson import EXACTLY_SUMMED_BELOW as SUMMED_BELOW
+from lanewise.kernels.sampling.poisson import Poisson
 
 # A tenth of what the docs allow, and as much as the reference vouches for.
 BAND = 1e-11
@@ -16,7 +19,8 @@ RATE_TYPES = mostly_slow(["float64", "float32", "int64"], "float64")
 
 
 def settled(rate, bits):
-    return probe(quantile, "int64", rate, (bits >> 32).astype("u4"), bits.astype("u4"))
+    quantile = Poisson((), FORMATS["int64"], marks_invalid=False).quantile
+    return probe(quantile, "int64", (bits >> 32).astype("u4"), bits.astype("u4"), rate)
 
 
 @cache

@@ -1,5 +1,8 @@
 """A count depends on its index alone: not on lengths, strides, tiles or threads."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from ops.conftest import set_threads  # noqa: F401
@@ -130,3 +133,25 @@ def test_threads_change_nothing(set_threads, crop):  # noqa: F811
         results.append(lw.poisson(rates, **options))
     assert reference.poisson_accepts(results[0], rates, **options).all()
     assert (np.array(results) == results[0]).all()
+
+
+@pytest.mark.slow
+def test_many_fused_samplers_fit_a_small_stack():
+    """Each kernel's buffers reuse the memory of the one before. An overflow ends the process."""
+    program = """
+import threading, numpy as np, lanewise as lw
+@lw.fuse
+def cascade(x):
+    for stream in range(4):
+        counts = lw.poisson(x, seed=1, stream=stream, invalid="mark")
+        x = abs(lw.normal(counts, seed=1, stream=stream))
+    return x
+x = np.full(100_000, 50.0)
+expected, results = cascade(x), []
+threading.stack_size(256 * 1024)
+thread = threading.Thread(target=lambda: results.append(cascade(x)))
+thread.start()
+thread.join()
+assert np.array_equal(results[0], expected)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,4 +1,4 @@
-"""Each bound in docs/poisson-bounds.md on the screening pass, and then its verdicts."""
+"""Each bound in docs/count-bounds.md on the screening pass, and then its verdicts."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,11 @@ from poisson.probe import TARGETS, bits_at, on, probe, steps
 from scipy import special
 
 from lanewise import reference
-from lanewise.kernels.poisson import screen
-from lanewise.kernels.poisson.coefficients import ROUGH_SKEW
-from lanewise.kernels.poisson.elementary import exp_minus
+from lanewise.formats import FORMATS
+from lanewise.kernels.sampling import poisson
+from lanewise.kernels.sampling.coefficients import ROUGH_SKEW
+from lanewise.kernels.sampling.counts import LEAST_TAIL, UNDECIDED, exp_minus, rough_normal_quantile
+from lanewise.kernels.schedules.sample import RegisterBatch
 from lanewise.lang import F64, I32, U32, Variable, constant, loop, maximum, multiply_add, where
 
 EPSILON = 2.0**-24
@@ -33,7 +35,7 @@ def worst_in_run(first, w, slope, curve):
     for n in loop(0, RUN):
         step = n.to(I32).to(F64) - (RUN - 1) / 2
         error = abs(
-            screen.normal_quantile(first + n.to(U32)).to(F64) - (w + step * (slope + step * curve))
+            rough_normal_quantile(first + n.to(U32)).to(F64) - (w + step * (slope + step * curve))
         )
         worst.value = maximum(where(error == error, error, 1), worst.value)
     return worst.value
@@ -46,7 +48,7 @@ def test_normal_quantile_of_every_word(target, every):
         every = (
             7  # Its arithmetic is that of a vector target without fusing, at a quarter the speed.
         )
-    edge = int(screen.LEAST_TAIL * 2**32)
+    edge = int(LEAST_TAIL * 2**32)
     first = np.arange(edge, 2**32 - edge, RUN)
     first = np.append(first[::every], first[-1])
     w = special.ndtri((first + RUN / 2) / 2**32)
@@ -59,10 +61,10 @@ def test_normal_quantile_of_every_word(target, every):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_far_tails_have_no_normal_quantile(target):
-    edge = int(screen.LEAST_TAIL * 2**32)
+    edge = int(LEAST_TAIL * 2**32)
     words = np.arange(-edge + 1, edge).astype("u4")
     with on(target):
-        assert np.isnan(probe(screen.normal_quantile, "float32", words)).all()
+        assert np.isnan(probe(rough_normal_quantile, "float32", words)).all()
 
 
 def series(rate, w):
@@ -101,7 +103,7 @@ def test_rough_exponential(target):
 
 
 def share_of_margin(rate, high, k):
-    whole, excess, margin = screen.estimate(rate, screen.normal_quantile(high))
+    whole, excess, margin = poisson.estimate(rate, rough_normal_quantile(high))
     return abs((whole - k).to(F64) + 0.5 + excess.to(F64)) / margin.to(F64)
 
 
@@ -109,17 +111,22 @@ def share_of_margin(rate, high, k):
 @pytest.mark.parametrize("target", TARGETS)
 def test_estimate_at_a_step_is_within_its_margin(target, dtype):
     rate, k, upper, tail = steps(rates_between(8, 2**29 - 64, 2000, dtype), 3.6, 150)
-    high, inside = (bits_at(upper, tail) >> 32).astype("u4"), tail > screen.LEAST_TAIL
+    high, inside = (bits_at(upper, tail) >> 32).astype("u4"), tail > LEAST_TAIL
     with on(target):
         shares = probe(share_of_margin, "float64", rate, high, k.astype("i4"))
     assert 0.3 < shares[inside].max() < 0.85
 
 
+def screen(rate, high):
+    sampler = poisson.Poisson((), FORMATS["int32"], marks_invalid=False)
+    return sampler.screen(RegisterBatch(None, high, lambda kind: high, [rate])).value
+
+
 def assert_right_where_decided(rate, high):
     """For any low word. Gives the share that was decided."""
-    counts = probe(screen.screen, "int32", rate, high)
+    counts = probe(screen, "int32", rate, high)
     rate, high = np.broadcast_arrays(rate, high)
-    decided = counts != screen.UNDECIDED
+    decided = counts != UNDECIDED
     for low in 0, 2**32 - 1:
         bits = high[decided].astype("u8") << 32 | low
         # Right even against a band turned inwards, so the exact pass has no choice to make.
@@ -163,8 +170,8 @@ def test_an_invalid_rate_is_never_decided(target, dtype):
     rates = np.array([*rates, 2, 50], dtype)
     words = np.linspace(0, 2**32 - 1, 500).astype("u4")
     with on(target):
-        counts = probe(screen.screen, "int32", rates, words[:, None])
-    assert (counts[:, :-2] == screen.UNDECIDED).all()
+        counts = probe(screen, "int32", rates, words[:, None])
+    assert (counts[:, :-2] == UNDECIDED).all()
     assert (counts[:, -2:] >= 0).mean() > 0.98
 
 
@@ -174,5 +181,5 @@ def test_an_invalid_rate_is_never_decided(target, dtype):
 def test_few_samples_are_left_undecided(rate, most):
     random = np.random.default_rng(0)
     rates = random.uniform(rate, 2 * rate, 10**6).astype("f4")
-    counts = probe(screen.screen, "int32", rates, random.integers(2**32, size=10**6, dtype="u4"))
-    assert 0 < (counts == screen.UNDECIDED).mean() < most
+    counts = probe(screen, "int32", rates, random.integers(2**32, size=10**6, dtype="u4"))
+    assert 0 < (counts == UNDECIDED).mean() < most

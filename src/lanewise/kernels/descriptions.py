@@ -11,7 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -20,10 +20,10 @@ from lanewise.kernels.body import Body
 from lanewise.kernels.geometry import AdaptiveAxis, Geometry, WindowAxis
 from lanewise.kernels.launch import Parameter
 from lanewise.kernels.layout import Layout, Operand
-from lanewise.kernels.loops import Nest, nest_of
+from lanewise.kernels.loops import nest_of
 from lanewise.kernels.reducer import Reducer
+from lanewise.kernels.sampling.sampler import Sampler
 from lanewise.kernels.schedules import Schedule
-from lanewise.kernels.schedules.sample import SampleSchedule, sample_nest
 from lanewise.targets import Target
 from lanewise.targets.shield import IMPORT_LOCK
 
@@ -235,18 +235,6 @@ class Window(Description):
         return [first, *map(Operand, (x.address for x in extras), spread)]
 
 
-class Sampler(Protocol):
-    """The arithmetic of one distribution, as a frozen dataclass."""
-
-    def schedule(self, target: Target, nest: Nest[int]) -> SampleSchedule: ...
-
-    def refusal(self, *inputs: NDArray[Any]) -> Exception: ...
-
-    @property
-    def on_invalid(self) -> str:
-        """A sentence for a C header, on what becomes of inputs that are not valid."""
-
-
 @dataclass(frozen=True)
 class Sample(Description):
     """One draw for each element of a result whose shape is `samples` and then the inputs'.
@@ -255,7 +243,6 @@ class Sample(Description):
     """
 
     sampler: Sampler
-    result: Format
     samples: tuple[int, ...] = ()
     origin: tuple[int, ...] | None = None
     frame: tuple[int, ...] | None = None
@@ -267,7 +254,7 @@ class Sample(Description):
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         shape, leading = broadcast_shape(inputs), len(self.samples)
         order = [*range(leading), *(leading + axis for axis in inputs[0].broadcast(shape).order)]
-        return (Layout.dense(self.samples + shape, self.result, order, self.swapped),)
+        return (Layout.dense(self.samples + shape, self.sampler.result, order, self.swapped),)
 
     def indexing(self, shape: Sequence[int]) -> tuple[int, list[int]]:
         """The first index of a result of that shape, and the step along each axis."""
@@ -275,11 +262,12 @@ class Sample(Description):
         steps = [math.prod(frame[axis + 1 :]) for axis in range(len(shape))]
         return sum(start * step for start, step in zip(origin, steps, strict=True)), steps
 
-    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> SampleSchedule:
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
+        with IMPORT_LOCK:
+            from lanewise.kernels.schedules.sample import SampleSchedule
+
         (out,) = outputs
-        return self.sampler.schedule(
-            target, sample_nest(inputs, *self.indexing(out.layout.shape), out)
-        )
+        return SampleSchedule(target, self.sampler, inputs, out, *self.indexing(out.layout.shape))
 
     def refusal(self, *inputs: NDArray[Any]) -> Exception:
         return self.sampler.refusal(*inputs)

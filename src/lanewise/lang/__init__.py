@@ -42,7 +42,15 @@ from lanewise.lang.lanes import (
     Type,
     constant,
 )
-from lanewise.lang.memory import Pointer, fence_streams, group_buffer, redone, stack_buffer, table
+from lanewise.lang.memory import (
+    Pointer,
+    fence_streams,
+    group_buffer,
+    redone,
+    stack_buffer,
+    stack_scope,
+    table,
+)
 from lanewise.lang.narrowing import can_narrow, narrowed
 from lanewise.lang.trace import Dialect, Module, dialect
 
@@ -53,5 +61,5 @@ __all__ = [
     "copysign", "dialect", "fence_streams", "group_buffer", "ieee_extremum", "interleave", "iota",
     "isfinite", "isnan", "leading_zeros", "loop", "mask_bits", "maximum", "minimum", "multiply_add",
     "narrowed", "opaque", "otherwise", "redone", "saturated", "signbit", "sqrt", "stack_buffer",
-    "table", "trailing_zeros", "when", "where", "while_",
+    "stack_scope", "table", "trailing_zeros", "when", "where", "while_",
 ]  # fmt: skip

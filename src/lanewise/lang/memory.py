@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from lanewise.lang.control import Variable, loop, otherwise, when
@@ -119,6 +120,20 @@ def fence_streams() -> None:
 def stack_buffer(size: int) -> Pointer:
     """`size` bytes that last until the function returns."""
     return Pointer(reserve(f"[{size} x i8], align {dialect().buffer_alignment}"))
+
+
+@contextmanager
+def stack_scope() -> Iterator[None]:
+    """The stack buffers made inside last only that long, so later scopes reuse their memory."""
+    function = current()
+    first_slot, first_line = len(function.slots), len(function.body)
+    yield
+    names = [slot.split()[0] for slot in function.slots[first_slot:] if "alloca [" in slot]
+    starts, ends = (
+        [f"call void @llvm.lifetime.{at}(ptr {x})" for x in names] for at in ("start", "end")
+    )
+    function.body[first_line:first_line] = starts
+    emit(*ends)
 
 
 def group_buffer(count: int, type: Type) -> Pointer:

@@ -8,8 +8,7 @@ from typing import Any
 from lanewise.formats import Format, format_of
 from lanewise.kernels.descriptions import Sample
 from lanewise.kernels.layout import Layout
-from lanewise.kernels.normal import ScaleAndShift, StandardNormal
-from lanewise.kernels.sampling.variate_schedule import VariateSampler
+from lanewise.kernels.sampling.normal import Normal
 from lanewise.ops.arguments import Array, real_array
 from lanewise.ops.registry import declare
 from lanewise.ops.seeding import SEEDING, Seed, Tile, in_tile, shape_of
@@ -74,6 +73,6 @@ def normal(
         if layout.format.kind == "complex":
             raise TypeError(f"{name} has type {layout.format}, but it must be real")
     format = _float_result(dtype, mean, std)
-    sampler = VariateSampler(StandardNormal(format), ScaleAndShift(mean.format, std.format, format))
-    sample = Sample(sampler, format, shape_of(samples, "samples"), swapped=is_swapped(dtype))
+    sampler = Normal(mean.format, std.format, format)
+    sample = Sample(sampler, shape_of(samples, "samples"), swapped=is_swapped(dtype))
     return in_tile(sample, tile, mean, std)

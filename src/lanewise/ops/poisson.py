@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from lanewise.formats import format_of
 from lanewise.kernels.descriptions import Sample
-from lanewise.kernels.poisson.schedule import PoissonSampler
-from lanewise.kernels.poisson.stored import can_mark
+from lanewise.kernels.sampling.poisson import Poisson
 from lanewise.ops.arguments import Array, choice, real_array
 from lanewise.ops.registry import declare
 from lanewise.ops.seeding import SEEDING, Seed, Tile, in_tile, shape_of
@@ -42,7 +41,7 @@ def poisson(
         raise TypeError(f"rate has type {rate.format}, but it must be real")
     format, leading = format_of(dtype), shape_of(samples, "samples")
     marks = choice(invalid, "invalid", ("raise", "mark")) == "mark"
-    if marks and not can_mark(format):
+    if marks and format.kind != "int" and not format.part.has_nan:
         raise ValueError(f"invalid='mark' needs a dtype that has NaN or -1, not {format}")
-    sample = Sample(PoissonSampler(marks), format, leading, swapped=is_swapped(dtype))
+    sample = Sample(Poisson((rate.format,), format, marks), leading, swapped=is_swapped(dtype))
     return in_tile(sample, tile, rate)

@@ -1,1 +1,1 @@
-"""What samplers share: words from the random stream, buffers, and a schedule for variates."""
+"""Random numbers: the stream of words, each distribution, and the kernels that run them."""

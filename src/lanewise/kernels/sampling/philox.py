@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Generic, NamedTuple
 
 from lanewise.kernels.launch import N
-from lanewise.lang import U32, U64, Lanes, constant, dialect, where
+from lanewise.lang import U32, U64, Lanes, concatenate, constant, dialect, iota, where
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _WORD = 2**32 - 1
 
-HIGH, LOW = 0, 1
-"""The halves of a uniform's 64 bits, as the counter's third word names them."""
+# The counter's third word says what kind of word is drawn. Each distribution has kinds of its own,
+# so all are independent under one seed. A pair gives the high and the low half of a uniform.
+POISSON, NORMAL = (0, 1), (2, 3)
 
 
 class Key(NamedTuple, Generic[N]):
@@ -20,7 +21,7 @@ class Key(NamedTuple, Generic[N]):
     stream: N
 
 
-def block_words(key: Key[Lanes], block: Lanes, half: int) -> list[Lanes]:
+def block_words(key: Key[Lanes], block: Lanes, kind: int) -> list[Lanes]:
     """The words of indices 4·block to 4·block + 3, each in the low 32 bits of a lane.
 
     On a CPU the lanes are uint64 whose high halves hold anything. Vector multipliers ignore those
@@ -32,7 +33,7 @@ def block_words(key: Key[Lanes], block: Lanes, half: int) -> list[Lanes]:
         return x.to(lane), (x >> 32).to(lane)
 
     round_keys = list(halves(key.seed.view(U64)))
-    (a, b), c, d = halves(block), constant(half, lane), key.stream.to(lane)
+    (a, b), c, d = halves(block), constant(kind, lane), key.stream.to(lane)
     for _ in range(10):
         p, q = (halves((x.to(U64) & _WORD) * m) for x, m in zip((a, c), _MULTIPLIERS, strict=True))
         a, b, c, d = q[1] ^ (b ^ round_keys[0]), q[0], p[1] ^ (d ^ round_keys[1]), p[0]
@@ -40,13 +41,18 @@ def block_words(key: Key[Lanes], block: Lanes, half: int) -> list[Lanes]:
     return [a, b, c, d]
 
 
-def joined(low: Lanes, high: Lanes) -> Lanes:
-    """Two of those words as one uint64."""
-    return (low & _WORD) | (high << 32)
-
-
-def word_at(key: Key[Lanes], index: Lanes, half: int) -> Lanes:
+def word_at(key: Key[Lanes], index: Lanes, kind: int) -> Lanes:
     """One uint32 for each index. Three quarters of the work is thrown away."""
-    a, b, c, d = block_words(key, index >> 2, half)
+    a, b, c, d = block_words(key, index >> 2, kind)
     odd = (index & 1) != 0
     return where((index & 2) != 0, where(odd, d, c), where(odd, b, a)).to(U32)
+
+
+def words_in_order(key: Key[Lanes], block: Lanes, kind: int, count: int) -> Lanes:
+    """The words of `count` blocks in order, two to a lane. `count` lanes fill two vectors."""
+    # Blocks are dealt to lanes so that sorting their words moves none across a vector's halves.
+    n = max(count // 2, 2)
+    order = [lane // n * n + lane % n // 2 + lane % 2 * (n // 2) for lane in range(count)]
+    a, b, c, d = block_words(key, block + iota(U64, count).shuffle(order), kind)
+    picks = [order.index(number) + pair for number in range(count) for pair in (0, count)]
+    return concatenate([(a & _WORD) | (b << 32), (c & _WORD) | (d << 32)]).shuffle(picks)
