@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,18 +16,24 @@ from rich.console import Console
 
 from lanewise.cli import options
 from lanewise.cli.saving import Force, output_files
+from lanewise.formats import format_of
+from lanewise.outputs.file import OutputFile
 from lanewise.peers import PEERS, Choice
 from lanewise.runtime.selection import target_named
 from lanewise.targets import TARGETS
 from lanewise.targets.embedded import EMBEDDED_TARGETS
 from lanewise.testing.definition.cases import CHECKS
 from lanewise.testing.judging.standard import WAIVERS, parse_waivers
+from lanewise.testing.problems import folder
+from lanewise.testing.problems.grading import Grading, grade, is_problem
+from lanewise.testing.problems.options import Precision
 from lanewise.testing.reports import terminal
-from lanewise.testing.reports.report import printable
+from lanewise.testing.reports.report import Report, printable
 from lanewise.testing.request import LIBRARIES, NAMED, CheckRequest, definitions_named
 from lanewise.testing.session import Progress, Session
 
 _STANDARD, _CASES, _OUTPUT = "What counts as right", "Cases", "Output"
+_PROBLEMS = "PyTorch problems"
 
 
 def _option(panel: str, name: str, description: str, metavar: str | None = None) -> Any:
@@ -38,7 +44,8 @@ Operators = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[OP]...",
-        help=f"Any of {', '.join(NAMED)}, or file.py:name of an Operator of your own.",
+        help=f"Any of {', '.join(NAMED)}, or file.py:name of an Operator of your own. "
+        "Or a PyTorch problem in KernelBench's form: problem.py, or a folder of them.",
     ),
 ]
 Impls = Annotated[
@@ -47,7 +54,8 @@ Impls = Annotated[
         "What to run",
         "--impl",
         f"A peer ({', '.join(PEERS)}), `peers` for all, a Python function (file.py:name, "
-        "module:name) or a C symbol (lib.so:name, with --abi). Repeatable. Default: Lanewise.",
+        "module:name) or a C symbol (lib.so:name, with --abi). For a problem: answer.py, or a "
+        "folder of answers. Repeatable. Default: Lanewise.",
         "IMPL",
     ),
 ]
@@ -75,6 +83,13 @@ Exhaustive = Annotated[bool, _option(_CASES, "--exhaustive", "Try all 2^32 float
 Timeout = Annotated[
     float | None, _option(_CASES, "--timeout", "How long a call may take before it is a hang.", "S")
 ]
+AnyShape = Annotated[
+    bool, _option(_PROBLEMS, "--any-shape", "Fail an answer that is wrong at other shapes too.")
+]
+Accumulator = Annotated[
+    str | None, _option(_PROBLEMS, "--accumulator", "The type of sums. Default: float32.", "TYPE")
+]
+Tf32 = Annotated[bool, _option(_PROBLEMS, "--tf32", "Allow products in TF32.")]
 Json = Annotated[Path | None, _option(_OUTPUT, "--json", "Save the report as JSON.", "FILE")]
 Html = Annotated[Path | None, _option(_OUTPUT, "--html", "Save the report as one page.", "FILE")]
 
@@ -95,6 +110,9 @@ def check(
     limit: Limit = None,
     exhaustive: Exhaustive = False,
     timeout: Timeout = None,
+    any_shape: AnyShape = False,
+    accumulator: Accumulator = None,
+    tf32: Tf32 = False,
     json: Json = None,
     html: Html = None,
     force: Force = False,
@@ -104,6 +122,31 @@ def check(
     Exit status 1 means that a result was wrong, and 2 that nothing was checked.
     """
     with options.refusing_bad_calls():
+        if any(map(is_problem, operators or [])):
+            unsuited: dict[str, object] = {
+                "abi": abi,
+                "fix": fix,
+                "target": target,
+                "like": like,
+                "waive": waive,
+            }
+            unsuited |= {"require-all": require_all, "only": only, "limit": limit}
+            _refuse({**unsuited, "exhaustive": exhaustive}, "is not for a PyTorch problem")
+            names = (format_of(each or "float32").name for each in (dtype, accumulator))
+            grading = Grading(
+                Precision(next(names), next(names), tf32),
+                "torch" if arrays == "numpy" else arrays,
+                any_shape,
+                secrets.randbelow(10**6) if seed is None else seed,
+                timeout,
+            )
+            outputs = output_files([json, html], force=force)
+            files = (outputs[path] if path else None for path in (json, html))
+            raise typer.Exit(_grade(operators or [], impls or [], grading, seed is None, *files))
+        _refuse(
+            {"any-shape": any_shape, "accumulator": accumulator, "tf32": tf32},
+            "is only for a PyTorch problem, such as problem.py",
+        )
         request = CheckRequest(
             operators=definitions_named(
                 operators or [], dict(map(_parse_limit, limit or [])), options.parse_fixed(fix)
@@ -126,14 +169,62 @@ def check(
         ]
         with _progress_bar() as progress:
             report = Session(request, progress).run(choices)
-        typer.echo(re.sub(r"\b(pass|WRONG|OK|FAILED)\b", _coloured, terminal.render(report)))
-        if json:
-            outputs[json].write(report.to_json().encode())
-        if html:
-            from lanewise.testing.reports import page
-
-            outputs[html].write(page.render(report).encode())
+        _publish(report, *(outputs[path] if path else None for path in (json, html)))
     raise typer.Exit(report.status)
+
+
+def _grade(
+    problems: list[str],
+    answers: list[str],
+    grading: Grading,
+    is_seed_free: bool,
+    json: OutputFile | None = None,
+    html: OutputFile | None = None,
+) -> int:
+    if len(problems) > 1:
+        raise ValueError("give one problem, or one folder of problems")
+    if not answers:
+        raise ValueError(f"name the answer to {problems[0]} with --impl")
+    path = Path(problems[0])
+    if not path.is_dir():
+        with _progress_bar() as progress:
+            report = grade(path, list(dict.fromkeys(answers)), grading, progress)
+        _publish(report, json, html)
+        return report.status
+    if html or len(answers) > 1:
+        raise ValueError("a folder of problems takes one --impl, and no --html")
+    saves_each = json is not None and not json.is_stream
+    earlier = folder.saved_run(json.path) if json and saves_each else {}
+    if earlier and is_seed_free:
+        grading = replace(grading, seed=earlier["grading"]["seed"])
+
+    def save(book: folder.Gradebook) -> None:
+        if json and (saves_each or book.is_complete):
+            json.write(book.to_json().encode())
+
+    with _progress_bar() as progress:
+        book = folder.grade_folder(path, Path(answers[0]), grading, earlier, save, progress)
+    _echo(str(book))
+    return book.status
+
+
+def _refuse(given: Mapping[str, object], why: str) -> None:
+    for name in filter(given.get, given):
+        raise ValueError(f"--{name} {why}")
+
+
+def _publish(report: Report, json: OutputFile | None, html: OutputFile | None) -> None:
+    _echo(terminal.render(report))
+    if json:
+        json.write(report.to_json().encode())
+    if html:
+        from lanewise.testing.reports import page
+
+        html.write(page.render(report).encode())
+
+
+def _echo(text: str) -> None:
+    typer.echo(re.sub(r"\b(pass|WRONG|OK|FAILED)\b", _coloured, text))
 
 
 def _parse_limit(text: str) -> tuple[str, int | range]:

@@ -159,7 +159,8 @@ class Session:
             for diagnosis in examiner.diagnose(sweep.fixed):
                 replay = self._replay(name, examiner.subject, sweep, diagnosis.fault.case)
                 examiner.row.findings.append(_finding(definition, diagnosis, replay))
-        rows = [row for row in rows if row.checks]
+            examiner.row.unjudged = definition.unjudged or examiner.row.unjudged
+        rows = [row for row in rows if row.checks or row.unjudged]
         self._report.rows += rows
         return rows
 

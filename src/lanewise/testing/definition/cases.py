@@ -63,6 +63,7 @@ CHECKS = {
     "steps": "both sides of the steps that a search finds in the reference",
     "precision": "long sums on which every sound order is exact, or nearly so",
     "given": "the cases that an Operator lists itself",
+    "weights": "other values in the weights of a problem's model",
     "negative": "inputs that are all below zero",
     "rounding": "ties, their neighbours, and values that differ in the last bit",
     "range": "the largest and smallest magnitudes, and overflow",
@@ -208,6 +209,8 @@ class Definition(ABC):
     conventions: tuple[Convention, ...] = ()
     tolerance: str | None = None
     """What counts as right, in a few words, where the documentation's rules do not say."""
+    unjudged: str | None = None
+    """Why no implementation can pass, if drawing the cases has shown that."""
     position: int = 100
     """Reports list operators by this number, and then by the name of their family's module."""
 

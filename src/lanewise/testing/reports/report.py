@@ -183,6 +183,10 @@ class Report:
             return 2
         return int(cases["wrong"] > 0 or (self.require_all and cases["not covered"] > 0))
 
+    def conclusion(self) -> str | None:
+        """Its last lines, if the counts of cases do not say how it came out."""
+        return None
+
     def to_json(self) -> str:
         def plain(row: ReportRow) -> dict[str, Any]:
             findings = [asdict(finding) for finding in row.findings]

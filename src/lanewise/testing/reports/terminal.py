@@ -47,6 +47,8 @@ def heading(report: Report) -> list[str]:
 
 
 def total(report: Report) -> str:
+    if conclusion := report.conclusion():
+        return conclusion
     cases = report.cases
     if report.status == 2:
         return f"Nothing was checked: {cases['not covered']:,} cases not covered."

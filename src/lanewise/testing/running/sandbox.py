@@ -92,7 +92,7 @@ class Sandbox:
         source, method = self._source, self._start_method()
         context: Any = multiprocessing.get_context(method)
         if method == "forkserver":
-            context.set_forkserver_preload([__name__, "ml_dtypes"])
+            context.set_forkserver_preload([__name__, "ml_dtypes", type(source).__module__])
         sent = source if method == "fork" or isinstance(source, Choice) else _pickled(source)
         self._log = tempfile.NamedTemporaryFile(prefix="lanewise-")  # noqa: SIM115
         self._connection, theirs = context.Pipe()

@@ -1,0 +1,165 @@
+"""Grading a folder of answers against a folder of problems, in a run that can be resumed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import lanewise
+from lanewise.testing.problems.grading import Grade, Grading, grade, worst_status
+from lanewise.testing.reports.report import printable
+from lanewise.testing.session import Progress
+
+_FORMAT, _FORMAT_VERSION = "lanewise-grades", 1
+_KERNELBENCH_NAME = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel")
+_MOST_REASON = 100
+
+
+@dataclass
+class Gradebook:
+    """A result for each answer that is graded so far."""
+
+    grading: Grading
+    results: list[dict[str, Any]] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)
+    """The files among the answers that belong to no problem."""
+    is_complete: bool = False
+
+    @property
+    def status(self) -> int:
+        return worst_status([each["status"] for each in self.results])
+
+    def to_json(self) -> str:
+        document = {
+            "format": _FORMAT,
+            "format_version": _FORMAT_VERSION,
+            "status": self.status if self.is_complete else None,
+            **vars(self),
+            "grading": asdict(self.grading),
+        }
+        return json.dumps(document, indent=1) + "\n"
+
+    def __str__(self) -> str:
+        table = [["problem", "answer", "stated shape", "other shapes", "why"]]
+        for each in self.results:
+            marks = (
+                each[key].replace("wrong", "WRONG") for key in ("stated_shape", "other_shapes")
+            )
+            names = (printable(Path(each[key]).stem) for key in ("problem", "answer"))
+            table.append([*names, *marks, printable(each["reason"] or "", _MOST_REASON)])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines += ["", *(printable(f"{name} matches no problem.") for name in self.unmatched)]
+        counts = Counter(each["status"] for each in self.results)
+        total = f"{counts[0]:,} right, {counts[1]:,} wrong, {counts[2]:,} could not be judged"
+        unanswered = f"; {len(self.unanswered):,} without an answer" if self.unanswered else ""
+        return "\n".join([*lines, f"{total}{unanswered} (seed {self.grading.seed})."])
+
+
+def saved_run(path: Path) -> dict[str, Any]:
+    """What an earlier run left in the file, or nothing if the file is something else."""
+    try:
+        document = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError:
+        return {}
+    is_ours = isinstance(document, dict) and document.get("format") == _FORMAT
+    return document if is_ours and document.get("format_version") == _FORMAT_VERSION else {}
+
+
+def grade_folder(
+    problems: Path,
+    answers: Path,
+    grading: Grading,
+    earlier: dict[str, Any],
+    save: Callable[[Gradebook], None],
+    progress: Progress,
+) -> Gradebook:
+    """Keeps each of the `earlier` results whose files and options are unchanged."""
+    book = Gradebook(grading)
+    pairs = _pairs(problems, answers, book)
+    kept = {each["digest"]: each for each in earlier.get("results", ())}
+    digests = [_digest(problem, answer, grading) for problem, answer in pairs]
+    results = {digest: kept[digest] for digest in digests if digest in kept}
+    for done, ((problem, answer), digest) in enumerate(zip(pairs, digests, strict=True)):
+        if digest not in results:
+
+            def within(what: str, share: float, done: int = done) -> None:
+                progress(what, (done + share) / len(pairs))
+
+            results[digest] = {"digest": digest, **_result(problem, answer, grading, within)}
+            book.results = [results[each] for each in digests if each in results]
+            save(book)
+    book = replace(book, results=[results[each] for each in digests], is_complete=True)
+    save(book)
+    return book
+
+
+def _result(problem: Path, answer: Path, grading: Grading, progress: Progress) -> dict[str, Any]:
+    try:
+        report = grade(problem, [str(answer)], grading, progress)
+    except ValueError as error:
+        unjudged = Grade(
+            answer=str(answer),
+            status=2,
+            stated_shape="could not be judged",
+            other_shapes="could not be judged",
+            reason=str(error),
+        )
+        return {"problem": str(problem), **unjudged, "report": None}
+    return {"problem": str(problem), **report.grades[0], "report": json.loads(report.to_json())}
+
+
+def _digest(problem: Path, answer: Path, grading: Grading) -> str:
+    files = [(str(each), each.read_bytes()) for each in (problem, answer)]
+    return hashlib.sha256(repr((files, grading, lanewise.__version__)).encode()).hexdigest()
+
+
+def _pairs(problems: Path, answers: Path, book: Gradebook) -> list[tuple[Path, Path]]:
+    if not answers.is_dir():
+        raise ValueError(
+            f"--impl {answers} must be a folder of answers, since {problems} is a folder"
+        )
+    given = _python_files(answers)
+    is_inside = answers.resolve() != problems.resolve()
+    excluded = {each.resolve() for each in given} if is_inside else set()
+    names = {
+        each.relative_to(problems).with_suffix(""): each
+        for each in _python_files(problems)
+        if each.resolve() not in excluded
+    }
+    answered: dict[Path, list[Path]] = {each: [] for each in names.values()}
+    for answer in given:
+        problem = next(_problems_of(answer.relative_to(answers).with_suffix(""), names), None)
+        if problem is None:
+            book.unmatched.append(str(answer))
+        else:
+            answered[problem].append(answer)
+    book.unanswered = [str(problem) for problem, own in answered.items() if not own]
+    if len(book.unanswered) == len(answered):
+        raise ValueError(
+            f"no file in {answers} answers one in {problems}; for NAME.py, an answer is NAME.py, "
+            "NAME/any.py or level_L_problem_N_sample_S_kernel.py"
+        )
+    return [(problem, answer) for problem, own in answered.items() for answer in own]
+
+
+def _problems_of(answer: Path, problems: dict[Path, Path]) -> Iterator[Path]:
+    yield from (problems[name] for name in (answer, answer.parent) if name in problems)
+    if match := _KERNELBENCH_NAME.fullmatch(answer.name):
+        for name, path in problems.items():
+            level = re.fullmatch(r"level(\d+)", path.resolve().parent.name)
+            if name.name.startswith(f"{match[2]}_") and (level is None or level[1] == match[1]):
+                yield path
+
+
+def _python_files(folder: Path) -> list[Path]:
+    """With numbers in their order, so that 2 comes before 10."""
+    files = (each for each in folder.rglob("[!_.]*.py") if each.is_file())
+    return sorted(files, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(12), str(each)))

@@ -1,0 +1,236 @@
+"""Mistakes that an answer may have made, each as a rewriting of one of the reference's steps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from lanewise.testing.problems.formulas import FORMULAS, NORMS, Spread
+from lanewise.testing.problems.steps import Interceptor, Step
+
+Rewrite = Callable[[Step], Any]
+
+_MOST_STEPS = 24
+_SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "logsumexp")
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", _ATTENTION)
+_PLUMBING = ("clone", "copy_", "_to_copy", "lift_fresh", "empty", "empty_like", "zeros_like")
+_NOT_OPTIONS = ("keepdim", "dtype", "dim", "memory_format", "stride", "half_to_float")
+_NAMES = {_ATTENTION: "attention", "addmm": "linear", "mm": "matmul", "bmm": "matmul"}
+
+
+@dataclass(frozen=True)
+class Mistake:
+    name: str
+    places: frozenset[int]
+    """The steps that it rewrites, counted from 0."""
+    rewrite: Rewrite
+    is_unstable: bool = False
+    """Whether it is right in exact arithmetic, and only rounds or overflows more."""
+
+
+class Rewriter(Interceptor):
+    """Records the steps of a reference, and makes a mistake in them if it is given one."""
+
+    def __init__(self, mistake: Mistake | None = None) -> None:
+        super().__init__()
+        self.steps: list[tuple[Step, Any]] = []
+        self._mistake = mistake
+
+    def intercept(self, step: Step) -> Any:
+        if step.is_view or step.name in _PLUMBING:
+            return step.run()
+        pure = step.without_writing()
+        is_mistaken = self._mistake is not None and len(self.steps) in self._mistake.places
+        rewrite = self._mistake.rewrite if self._mistake and is_mistaken else Step.run
+        result = rewrite(pure or step)
+        self.steps.append((pure or step, result))
+        return step["self"].copy_(result) if pure else result
+
+
+def mistakes_in(steps: list[tuple[Step, Any]]) -> list[Mistake]:
+    """Those that could be made in these steps, with the most particular first."""
+    found: list[Mistake] = []
+    names = [_spoken(step) for step, _ in steps]
+    seen: Counter[str] = Counter()
+    for place, (step, result) in enumerate(steps[:_MOST_STEPS]):
+        seen[names[place]] += 1
+        what = f"`{names[place]}`"
+        what += f" (number {seen[names[place]]})" if names.count(names[place]) > 1 else ""
+        here = frozenset([place])
+        for find in (_particular, _general):
+            found += [Mistake(name, here, rewrite) for name, rewrite in find(step, result, what)]
+        found += [Mistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
+    products = frozenset(n for n, (step, _) in enumerate(steps) if step.name in _PRODUCTS)
+    for name, narrow in _NARROWINGS.items() if products else ():
+        rewrite = partial(_with_narrow_factors, narrow)
+        found.append(Mistake(f"rounds the factors of its products to {name}", products, rewrite))
+    return sorted(found, key=lambda each: each.is_unstable)
+
+
+def _spoken(step: Step) -> str:
+    name = step.name.removeprefix("native_").removesuffix("_with_indices").strip("_")
+    return _NAMES.get(step.name, name)
+
+
+def _with(**changes: Any) -> Rewrite:
+    return lambda step: step.run(**changes)
+
+
+def _first_changed(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    return change(result) if isinstance(result, Tensor) else (change(result[0]), *result[1:])
+
+
+def _general(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
+    for argument in step.operator._schema.arguments:
+        name, value = argument.name, step[argument.name]
+        is_optional = argument.has_default_value() or "Optional" in str(argument.type)
+        if name in _NOT_OPTIONS or name.startswith("running") or not is_optional:
+            continue
+        default = argument.default_value
+        if isinstance(value, bool):
+            yield f"acts as if {what} had {name}={not value}", _with(**{name: not value})
+        elif value is not default and (isinstance(value, Tensor) or value != default):
+            used = "" if default is None else f", and uses {default}"
+            yield f"ignores the `{name}` of {what}{used}", _with(**{name: default})
+    x, y = step.first, tree_leaves(result)[0]
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x.is_floating_point()):
+        return
+    if x.shape == y.shape and y.is_floating_point() and step.name not in _PRODUCTS:
+        yield f"leaves out {what}", lambda s: _first_changed(s.run(), lambda _: s.first.clone())
+    if step.name in ("add", "mul") and isinstance(step["other"], Tensor):
+        yield f"leaves out the first operand of {what}", _second_operand
+    dim = step["dim"]
+    if isinstance(dim, int) or (isinstance(dim, list) and len(dim) == 1):
+        own = (dim if isinstance(dim, int) else dim[0]) % max(x.ndim, 1)
+        for axis in (n for n in range(x.ndim) if n != own):
+            if x.shape == y.shape or x.shape[axis] == x.shape[own]:
+                wrong = axis if isinstance(dim, int) else [axis]
+                yield f"takes {what} along axis {axis}, not {own}", _with(dim=wrong)
+
+
+def _second_operand(step: Step) -> Tensor:
+    return step["other"].expand_as(step.run()).clone()
+
+
+def _particular(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
+    name = step.name
+    if name == "gelu":
+        is_exact = step["approximate"] == "none"
+        form = "the tanh approximation" if is_exact else "the erf form, not the tanh form,"
+        yield f"uses {form} of {what}", _with(approximate="tanh" if is_exact else "none")
+        yield f"uses x·sigmoid(1.702x) for {what}", lambda s: s.first * (1.702 * s.first).sigmoid()
+    if name in NORMS:
+        yield f"divides the variance of {what} by n - 1", _norm(correction=1)
+        yield f"adds eps outside the square root in {what}", _norm(is_eps_outside=True)
+        yield f"leaves eps out of {what}", _with(eps=0.0)
+        for eps in (e for e in (1e-3, 1e-4, 1e-5, 1e-6, 1e-8) if e != step["eps"]):
+            yield f"uses eps={eps:g} in {what}, not {step['eps']:g}", _with(eps=eps)
+    if name == "native_batch_norm" and step["running_mean"] is not None:
+        kind = "running statistics, not the batch's," if step["training"] else "batch's statistics"
+        yield f"uses the {kind} in {what}", _with(training=not step["training"])
+    if name in ("var", "std", "var_mean", "std_mean"):
+        is_biased = step["correction"] == 0
+        yield f"divides {what} by n{' - 1' * is_biased}", _with(correction=int(is_biased))
+    if name in ("amax", "amin", "max", "min", *_POOLS) and step["other"] is None:
+        limit = partial(torch.clamp, **{"max" if "min" in name else "min": 0})
+        if name in _POOLS and any(step["padding"]):
+            yield f"pads {what} with zeros, not with -inf", _pool_padded_with_zeros
+        yield f"starts {what} from 0", lambda s: _first_changed(s.run(), limit)
+    if name in ("argmax", "argmin") and step["dim"] is not None:
+        yield f"gives the last of tied indices in {what}", _last_index
+    if name == "cumsum":
+        yield f"leaves each element out of its own {what}", lambda s: s.run() - s.first
+    if name == "convolution":
+        axes = list(range(2, step["weight"].ndim))
+        yield f"flips the kernel of {what}", lambda s: s.run(weight=s["weight"].flip(axes))
+        if len(axes) > 1:
+            yield f"transposes the kernel of {what}", lambda s: s.run(weight=s["weight"].mT)
+        for mode in ("replicate", "reflect", "circular") if any(step["padding"]) else ():
+            yield f"pads {what} in {mode} mode, not with zeros", partial(_padded, mode)
+    if name == _ATTENTION:
+        yield f"does not scale the scores of {what}", _with(scale=1.0)
+    if name in ("triu", "tril"):
+        for shift in (-1, 1):
+            yield f"has the diagonal of {what} off by one", _with(diagonal=step["diagonal"] + shift)
+
+
+def _unstable(step: Step, what: str) -> Iterator[tuple[str, Rewrite]]:
+    if step.name in (*_SOFTMAXES, _ATTENTION):
+        name = f"overflows or underflows: it does not subtract the maximum before exp in {what}"
+        yield name, partial(FORMULAS[step.name], is_shifted=False)
+    if step.name in (*NORMS, "var", "std", "var_mean", "std_mean"):
+        name = f"finds the variance of {what} as E[x²] - E[x]², which cancels"
+        yield name, _norm(is_one_pass=True)
+    if step.name in _THROUGH_EXP:
+        yield f"overflows: it takes exp of a large number in {what}", _THROUGH_EXP[step.name]
+
+
+def _tanh_by_exp(x: Tensor) -> Tensor:
+    return (x.exp() - (-x).exp()) / (x.exp() + (-x).exp()) + 0 * (2 * x).exp()
+
+
+_THROUGH_EXP: dict[str, Rewrite] = {
+    "softplus": lambda s: (s.first * s["beta"]).exp().log1p() / s["beta"],
+    "sigmoid": lambda s: s.first.exp() / (1 + s.first.exp()),
+    "silu": lambda s: s.first * s.first.exp() / (1 + s.first.exp()),
+    "tanh": lambda s: _tanh_by_exp(s.first),
+    "mish": lambda s: s.first * _tanh_by_exp(functional.softplus(s.first)),
+    "elu": lambda s: s.run() + 0 * s.first.exp(),
+}
+
+
+def _norm(**traits: Any) -> Rewrite:
+    return lambda step: FORMULAS[step.name](step, Spread(**traits))
+
+
+def _margins(step: Step, rank: int) -> list[int]:
+    padding = step["padding"] * (rank // len(step["padding"]))
+    return [each for side in reversed(padding) for each in (side, side)]
+
+
+def _pool_padded_with_zeros(step: Step) -> Any:
+    rank = 2 if "2d" in step.name else 3
+    return step.run(self=functional.pad(step.first, _margins(step, rank)), padding=[0] * rank)
+
+
+def _padded(mode: str, step: Step) -> Any:
+    rank = step.first.ndim - 2
+    padded = functional.pad(step.first, _margins(step, rank), mode)
+    return step.run(input=padded, padding=[0] * rank)
+
+
+def _last_index(step: Step) -> Tensor:
+    x, axis = step.first, step["dim"]
+    return x.shape[axis] - 1 - step.run(self=x.flip(axis))
+
+
+def _to_tf32(x: Tensor, half: int) -> Tensor:
+    return ((x.float().view(torch.int32) + half) & -(1 << 13)).view(torch.float32)
+
+
+_NARROWINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "float16": Tensor.half,
+    "bfloat16": Tensor.bfloat16,
+    "TF32 (to allow it, --tf32)": partial(_to_tf32, half=1 << 12),
+    "TF32, by truncation (to allow it, --tf32)": partial(_to_tf32, half=0),
+}
+
+
+def _with_narrow_factors(narrow: Callable[[Tensor], Tensor], step: Step) -> Any:
+    bias = step["self"] if step.name in ("addmm", "baddbmm") else step["bias"]
+
+    def narrowed(x: Tensor) -> Tensor:
+        with step.unobserved():
+            return x if x is bias or not x.is_floating_point() else narrow(x).double()
+
+    return step.with_tensors(narrowed).run()
