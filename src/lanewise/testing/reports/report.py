@@ -139,6 +139,8 @@ class ReportRow:
     findings: list[Finding] = field(default_factory=list)
     tried: Tried | None = None
     """Kept for a user's kernel, and for any implementation of a described operator."""
+    unjudged: str | None = None
+    """Why it is no pass, though nothing was found wrong."""
 
     def count(self, check: str, verdict: Verdict, reason: str = "") -> None:
         self.checks[check][verdict] += 1
@@ -155,7 +157,8 @@ class ReportRow:
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.cases)
+        verdict = verdict_of(self.cases)
+        return "not covered" if self.unjudged and verdict != "wrong" else verdict
 
 
 @dataclass
