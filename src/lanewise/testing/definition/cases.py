@@ -209,6 +209,8 @@ class Definition(ABC):
     conventions: tuple[Convention, ...] = ()
     tolerance: str | None = None
     """What counts as right, in a few words, where the documentation's rules do not say."""
+    is_shrunk: bool = True
+    """Whether a failing case is cut down and made plainer before it is reported."""
     unjudged: str | None = None
     """Why no implementation can pass, if drawing the cases has shown that."""
     position: int = 100

@@ -117,7 +117,7 @@ class Examiner:
         shrunk: dict[object, Diagnosis] = {}
         for left, diagnosis in zip(range(len(diagnoses), 0, -1), diagnoses, strict=True):
             fault, now = diagnosis.fault, time.monotonic()
-            if fault.case.check not in ("invalid", "distribution"):
+            if definition.is_shrunk and fault.case.check not in ("invalid", "distribution"):
                 turn = now + (deadline - now) / min(left, 2)
                 shrinker = Shrinker(fault, partial(self._recurs, diagnosis), definition, turn)
                 fault = shrinker.smallest({*fixed, *definition.required})
