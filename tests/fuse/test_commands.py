@@ -85,7 +85,9 @@ def test_any_other_export_needs_a_shape(tmp_path, capsys):
 
     function = exported("frame", tmp_path, "--shape", "201,300", "--fix", "gain=1.5")
     (photons, dark), y = exposure((201, 300)), np.zeros((100, 150), "uint16")
-    arguments = photons.ctypes, dark.ctypes, y.ctypes, ctypes.c_uint64(2**63 + 1)
+    size = re.search(r"workspace has\W+(\d+)", (tmp_path / "lanewise.h").read_text())[1]
+    workspace = np.empty(int(size), "uint8")
+    arguments = photons.ctypes, dark.ctypes, y.ctypes, workspace.ctypes, ctypes.c_uint64(2**63 + 1)
     photons[200, 7] = -100
     assert function(*arguments) == 1 and not y.any()
     photons[200, 7] = 1

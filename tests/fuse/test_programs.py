@@ -21,7 +21,7 @@ from ops.judge import CPU_TARGETS, assert_same, mostly_slow
 
 import lanewise as lw
 from lanewise.formats import FORMATS
-from lanewise.kernels.pipeline import PipelineConfig, PipelineSchedule
+from lanewise.kernels.planner.pipeline import PipelineConfig, PipelineSchedule
 from lanewise.testing.definition.expected import steps_apart
 
 ELEMENTWISE = BINARY + UNARY + TERNARY * 3

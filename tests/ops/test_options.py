@@ -73,7 +73,7 @@ def test_a_signal_is_heard_in_a_reduction_of_many_short_axes(axis):
 @pytest.mark.slow
 def test_dask_refuses_a_graph_of_too_many_samples():
     da = pytest.importorskip("dask.array")
-    with pytest.raises(ValueError, match=r"samples=.* limit is 100,000"):
+    with pytest.raises(ValueError, match=r"shape .* limit is 100,000"):
         lw.poisson(da.ones(3), samples=10**13)
 
 

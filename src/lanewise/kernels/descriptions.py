@@ -1,8 +1,9 @@
 """What an operator computes, as plain data: a `Map`, a `Reduce`, a `Window` or a `Sample`.
 
 A description names the arithmetic and says how elements meet. It holds no strides, and it fits
-other extents than those it was made for. So the same one serves a whole array, a Dask chunk and
-an exported function. Equal descriptions share their compiled programs.
+other extents than those it was made for. Its `footprint` says what a part of the work reads and
+writes. So the same one serves a whole array, a tile, a Dask chunk and an exported function. Equal
+descriptions share their compiled programs.
 """
 
 from __future__ import annotations
@@ -10,33 +11,66 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
 from lanewise.formats import Format
-from lanewise.kernels.body import Body
+from lanewise.kernels.body import Body, weight_of
+from lanewise.kernels.footprint import Footprint, Reach
 from lanewise.kernels.geometry import AdaptiveAxis, Geometry, WindowAxis
+from lanewise.kernels.indexing import Box, IndexMap
 from lanewise.kernels.launch import Parameter
 from lanewise.kernels.layout import Layout, Operand
 from lanewise.kernels.loops import nest_of
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.sampling.sampler import Sampler
 from lanewise.kernels.schedules import Schedule
+from lanewise.kernels.wrappers import OnLoad, OnStore, Repositioned
 from lanewise.targets import Target
 from lanewise.targets.shield import IMPORT_LOCK
 
 Operands = Sequence[Operand]
 
 
-class Description(ABC):
-    in_place: ClassVar[bool] = False
-    """Whether an output may be the very memory of an input."""
+# Work on a window's load is repeated for each window that holds the cell, and the kernel has a copy
+# of it for each cell that it unrolls. Past these many instructions a temporary costs less.
+_MOST_REPEATED, _MOST_COPIED = 36, 400
+_MOST_UNROLLED_CELLS = 49
+
+
+class Operation(ABC):
+    """Anything that makes arrays of arrays, such as a description or a view."""
 
     @abstractmethod
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         """The shape rule: the layouts of new results. An `out` may have other strides."""
+
+    @abstractmethod
+    def footprint(self, *inputs: Layout) -> Footprint:
+        """How the work can be cut into parts, and what each part reads and writes."""
+
+
+class Description(Operation):
+    in_place: ClassVar[bool] = False
+    """Whether an output may be the very memory of an input."""
+
+    def part(self, box: Box, *inputs: Layout) -> Description:
+        """A box of the work on these inputs. It takes just the parts of them that it reads."""
+        return self
+
+    def stages(self, *inputs: Layout) -> Stages | None:
+        """The same work as simpler steps, which can be cut where this cannot."""
+        return None
+
+    def after(self, work: Map, *inputs: Layout) -> Description | None:
+        """One kernel that applies `work` to these inputs as it loads them, if that pays."""
+        return None
+
+    def before(self, work: Map) -> Description | None:
+        """One kernel that applies `work` to the results as it stores them, if there can be one."""
+        return None
 
     @abstractmethod
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
@@ -45,6 +79,47 @@ class Description(ABC):
     def refusal(self, *inputs: NDArray[Any]) -> Exception:
         """The error to raise when a kernel has set the `STATUS` on reading these inputs."""
         raise NotImplementedError
+
+
+class Use(NamedTuple):
+    """One of the numbered arrays that some steps share, as one of those steps sees it."""
+
+    array: int
+    view: IndexMap | None = None
+    """None stands for the array as it is."""
+
+    def layout(self, whole: Layout) -> Layout:
+        return whole if self.view is None else self.view.layout(whole)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A description applied to some arrays. Several steps may each write a view of one array."""
+
+    description: Description
+    inputs: tuple[Use, ...]
+    outputs: tuple[Use, ...]
+    names: tuple[str, ...] = ()
+    """The operators that have been joined in it."""
+    first_word: int = 0
+    """Where its own `PerCall` words start among those of all the steps."""
+
+
+class Stages(NamedTuple):
+    """Steps that run in turn. The first arrays are the inputs."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def layouts(self, *inputs: Layout) -> dict[int, Layout]:
+        """The layout of every array."""
+        layouts = dict(enumerate(inputs))
+        for step in self.steps:
+            made = step.description.outputs(*(x.layout(layouts[x.array]) for x in step.inputs))
+            for (array, view), layout in zip(step.outputs, made, strict=True):
+                whole = layout if view is None else Layout.dense(view.base, layout.format)
+                layouts.setdefault(array, whole)
+        return layouts
 
 
 @dataclass(frozen=True)
@@ -70,6 +145,10 @@ class Map(Description):
         order = aligned[0].broadcast(shape).order
         return tuple(Layout.dense(shape, each, order, self.swapped) for each in self.results)
 
+    def footprint(self, *inputs: Layout) -> Footprint:
+        shape = broadcast_shape(self.aligned(*inputs))
+        return Footprint.elementwise(shape, inputs, len(self.results), self.input_axes)
+
     def aligned(self, *inputs: Layout) -> Sequence[Layout]:
         """The inputs with their axes where NumPy's rule of broadcasting expects them."""
         if self.input_axes is None:
@@ -90,13 +169,41 @@ class Map(Description):
 
 
 @dataclass(frozen=True)
-class Reduce(Description):
-    """A reducer applied along some axes of the inputs, which broadcast against each other."""
+class _WithReducer(Description):
+    """What a `Reduce` and a `Window` share: elementwise work can join either end of a reducer."""
 
     reducer: Reducer[Any]
     axes: tuple[int, ...]
+    parameters: tuple[Parameter, ...] = field(default=(), kw_only=True)
+
+    def after(self, work: Map, *inputs: Layout) -> Description | None:
+        if len(work.results) > 1 or self.reducer.elementwise_results:
+            return None
+        if any(layout.format.kind == "complex" for layout in inputs):
+            return None
+        reducer = OnLoad(self.reducer, work.body, self._places_of(work.parameters))
+        return replace(self, reducer=reducer, parameters=self.parameters + work.parameters)
+
+    def before(self, work: Map) -> Description | None:
+        if self.reducer.gives_positions or self.reducer.elementwise_results or work.swapped:
+            return None
+        if any(format.kind == "complex" for format in work.results):
+            return None
+        return self._storing(work)
+
+    def _storing(self, work: Map) -> Description:
+        reducer = OnStore(self.reducer, work.body, work.results, self._places_of(work.parameters))
+        return replace(self, reducer=reducer, parameters=self.parameters + work.parameters)
+
+    def _places_of(self, added: Sequence[Parameter]) -> tuple[int, ...]:
+        return tuple(range(len(self.parameters), len(self.parameters) + len(added)))
+
+
+@dataclass(frozen=True)
+class Reduce(_WithReducer):
+    """A reducer applied along some axes of the inputs, which broadcast against each other."""
+
     keepdims: bool = False
-    parameters: tuple[Parameter, ...] = ()
     elements: int | None = None
     """How many elements a result stands for, if the inputs are unfinished states."""
 
@@ -107,6 +214,15 @@ class Reduce(Description):
         whole = [Layout.dense(shape, each, order) for each in self.reducer.elementwise_results]
         results = [Layout.dense(reduced, each, order) for each in self.reducer.results]
         return (*whole, *(layout.transposed(shown) for layout in results))
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        shape, reducer = broadcast_shape(inputs), self.reducer
+        each = Footprint.elementwise(shape, inputs, len(reducer.elementwise_results))
+        units = tuple(None if axis in self.axes else 1 for axis in range(len(shape)))
+        shown = self._shown_axes(len(shape))
+        result = tuple(Reach(axis, units[axis]) for axis in shown)
+        outputs = each.outputs + (result,) * len(reducer.results)
+        return each._replace(units=units, outputs=outputs, merges=True)
 
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         with IMPORT_LOCK:
@@ -133,36 +249,17 @@ class Reduce(Description):
 
 
 @dataclass(frozen=True)
-class Window(Description):
+class Window(_WithReducer):
     """A reducer applied to each window that slides along some axes of the first input.
 
     Any further inputs broadcast against the first, and do not vary along the pooled axes. They
     reach the reducer in `Elements.inputs`, as a slope for each channel reaches an `OnLoad` body.
     """
 
-    reducer: Reducer[Any]
-    axes: tuple[int, ...]
     windows: tuple[WindowAxis | AdaptiveAxis, ...]
     """One for each of `axes`."""
     count_padding: bool = False
     """Whether the divisor counts the padding as well as the real cells."""
-    parameters: tuple[Parameter, ...] = ()
-    input_axes: tuple[tuple[int, ...], ...] | None = None
-    """As in a `Map`."""
-
-    def aligned(self, *inputs: Layout) -> list[Layout]:
-        """The inputs, each with the rank of the first."""
-        shape = inputs[0].shape
-        axes = self.input_axes or [range(-len(layout.shape), 0) for layout in inputs]
-        aligned = [x.placed(at, len(shape)) for x, at in zip(inputs, axes, strict=True)]
-        for extra in aligned[1:]:
-            is_constant = all(extra.shape[axis] == 1 for axis in self.axes)
-            if not is_constant or broadcast_shape([inputs[0], extra]) != shape:
-                raise ValueError(
-                    f"an input of shape {extra.shape} must broadcast to {shape}, and have an "
-                    f"extent of 1 along the pooled axes {self.axes}"
-                )
-        return aligned
 
     def geometry(self, shape: Sequence[Any]) -> list[Geometry[Any]]:
         pairs = zip(self.axes, self.windows, strict=True)
@@ -173,9 +270,42 @@ class Window(Description):
         return [pooled[n].outputs if n in pooled else extent for n, extent in enumerate(shape)]
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
-        x, *_ = self.aligned(*inputs)
-        shape = self.result_shape(x.shape)
-        return tuple(Layout.dense(shape, format, x.order) for format in self.reducer.results)
+        shape, order = self.result_shape(inputs[0].shape), inputs[0].order
+        return tuple(Layout.dense(shape, format, order) for format in self.reducer.results)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        shape = tuple(self.result_shape(inputs[0].shape))
+        each = Footprint.elementwise(shape, inputs, len(self.reducer.results))
+        first = list(each.inputs[0])
+        for axis, windows in zip(self.axes, self.windows, strict=True):
+            first[axis] = Reach(axis, windows=windows)
+        return each._replace(inputs=(tuple(first), *each.inputs[1:]))
+
+    def part(self, box: Box, *inputs: Layout) -> Description:
+        """No window is ever split, and a window's result does not depend on where it lies."""
+        cells = [inputs[0].shape[axis] for axis in self.axes]
+        parts = [
+            windows.part(box[axis].start, box[axis].stop, whole)
+            for axis, windows, whole in zip(self.axes, self.windows, cells, strict=True)
+        ]
+        part = replace(self, windows=tuple(each.windows for each in parts))
+        spans = [range(each.start, each.stop) for each in parts]
+        if not self.reducer.gives_positions or list(map(len, spans)) == cells:
+            return part
+        body, parameters = Repositioned.of(spans, cells)
+        return part._storing(Map(body, self.reducer.results, parameters))
+
+    def after(self, work: Map, *inputs: Layout) -> Description | None:
+        windows = [each for each in self.windows if isinstance(each, WindowAxis)]
+        repeats = math.prod(max(each.size / each.stride, 1) for each in windows)
+        cells = math.prod(each.size for each in windows)
+        copies, weight = cells if cells <= _MOST_UNROLLED_CELLS else 1, weight_of(work.body)
+        is_cheap = repeats * weight <= _MOST_REPEATED and copies * weight <= _MOST_COPIED
+        shape = broadcast_shape(inputs)
+        others = [layout.broadcast(shape) for layout in inputs[1:]]
+        varies = any(other.strides[axis] for other in others for axis in self.axes)
+        suits = is_cheap and inputs[0].shape == shape and not varies
+        return super().after(work, *inputs) if suits else None
 
     def axis_order(self, rank: int) -> list[int]:
         """The order in which the window schedule takes the axes: the pooled ones last."""
@@ -184,7 +314,7 @@ class Window(Description):
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         if self._is_reduction(inputs[0].layout.shape):
             # A reduction may take the cells in any order, so it reads them as they lie in memory.
-            reduction = Reduce(self.reducer, self.axes, True, self.parameters)
+            reduction = Reduce(self.reducer, self.axes, True, parameters=self.parameters)
             return reduction.schedule(target, self._spread(inputs), outputs)
         return self.window_schedule(target, inputs, outputs)
 
@@ -230,9 +360,7 @@ class Window(Description):
     def _spread(self, inputs: Operands) -> Operands:
         """The inputs, each with the shape of the first."""
         first, *extras = inputs
-        _, *aligned = self.aligned(*(x.layout for x in inputs))
-        spread = (layout.broadcast(first.layout.shape) for layout in aligned)
-        return [first, *map(Operand, (x.address for x in extras), spread)]
+        return [first, *(Operand(at, x.broadcast(first.layout.shape)) for at, x in extras)]
 
 
 @dataclass(frozen=True)
@@ -255,6 +383,18 @@ class Sample(Description):
         shape, leading = broadcast_shape(inputs), len(self.samples)
         order = [*range(leading), *(leading + axis for axis in inputs[0].broadcast(shape).order)]
         return (Layout.dense(self.samples + shape, self.sampler.result, order, self.swapped),)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        return Footprint.elementwise(self.samples + broadcast_shape(inputs), inputs, outputs=1)
+
+    def part(self, box: Box, *inputs: Layout) -> Sample:
+        pairs = zip(self.origin or [0] * len(box), box, strict=True)
+        return replace(
+            self,
+            samples=tuple(map(len, box[: len(self.samples)])),
+            origin=tuple(start + each.start for start, each in pairs),
+            frame=self.frame or self.samples + broadcast_shape(inputs),
+        )
 
     def indexing(self, shape: Sequence[int]) -> tuple[int, list[int]]:
         """The first index of a result of that shape, and the step along each axis."""

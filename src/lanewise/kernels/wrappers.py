@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,6 +140,30 @@ class OnStore(Wrapper):
     def finish(self, state: Any, counts: Counts) -> tuple[Lanes, ...]:
         parameters = [counts.parameters[number] for number in self.parameters]
         return apply_body(self.body, *self.inner.finish(state, counts), *parameters)
+
+
+@dataclass(frozen=True)
+class Repositioned:
+    """An `OnStore` body that turns positions in a box of the pooled axes into ones in the whole."""
+
+    inner_axes: int
+    """How many of the last axes need their index worked out, which takes a division."""
+
+    @staticmethod
+    def of(box: Sequence[range], cells: Sequence[int]) -> tuple[Repositioned, tuple[int, ...]]:
+        """The body and its parameters: the box's first position, and its extents and steps."""
+        steps = [math.prod(cells[axis + 1 :]) for axis in range(len(cells))]
+        first = sum(each.start * step for each, step in zip(box, steps, strict=True))
+        if list(map(len, box[1:])) == list(cells[1:]):
+            return Repositioned(0), (first, 1)
+        return Repositioned(len(box) - 1), (first, *map(len, box[1:]), *steps)
+
+    def __call__(self, values: Lanes, within: Lanes, first: Lanes, *sizes: Lanes) -> Any:
+        extents, (outer_step, *steps) = sizes[: self.inner_axes], sizes[self.inner_axes :]
+        positions = first
+        for extent, step in zip(reversed(extents), reversed(steps), strict=True):
+            positions, within = within % extent * step + positions, within // extent
+        return values, within * outer_step + positions
 
 
 @dataclass(frozen=True)

@@ -193,7 +193,7 @@ class Plan:
         program = self._program
         target = program.target if name is None else target_named(name)
         launches = program.launches(target)
-        kernels = dict.fromkeys((launch.kernel, launch.signature) for launch in launches)
+        kernels = dict.fromkeys(each for launch in launches for each in launch.kernels)
         return "\n".join(render(target, trace(target, *kernel)) for kernel in kernels)
 
 

@@ -108,7 +108,7 @@ def avg_pool(
     zero_point = integer(zero_point, "zero_point")
     reducer = _sum_reducer("avg_pool", x.format, "mean", windows, rounding, zero_point, arithmetic)
     count_padding = flag(count_padding, "count_padding")
-    return Window(reducer, axes, windows, count_padding, (_as_word(zero_point),))
+    return Window(reducer, axes, windows, count_padding, parameters=(_as_word(zero_point),))
 
 
 @_declare("l2_pool")
@@ -144,7 +144,7 @@ def l2_pool(
         "l2_pool", x.format, statistic, windows, rounding, zero_point, arithmetic
     )
     count_padding = flag(count_padding, "count_padding")
-    return Window(reducer, axes, windows, count_padding, (_as_word(zero_point),))
+    return Window(reducer, axes, windows, count_padding, parameters=(_as_word(zero_point),))
 
 
 @_declare("sum_pool")

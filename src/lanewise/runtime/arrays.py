@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lanewise.kernels.descriptions import Description
+from lanewise.kernels.body import BodyChain
+from lanewise.kernels.descriptions import Description, Map, Step, Use
 from lanewise.kernels.layout import Layout
 from lanewise.runtime.libraries import Library, library_of
 from lanewise.runtime.program import program_for
@@ -67,3 +70,33 @@ def evaluate(description: Description, arrays: Sequence[Any], words: Sequence[in
     program = program_for(description, inputs, layouts, target_for(device), device)
     program.run(views, outputs, words, fresh=True)
     return results(None, outputs, library, arrays[lead])
+
+
+def cause_of_refusal(pipeline: Any, arrays: Sequence[Any], words: Sequence[int]) -> Exception:
+    """The error of the first step that refuses its input. A tile does not know where it lies."""
+
+    def error_of(description: Description, inputs: Any, first_word: int = 0) -> Exception | None:
+        try:
+            evaluate(description, inputs, words[first_word:])
+        except (ValueError, IndexError) as error:
+            return error
+        return None
+
+    def refuses(last: int) -> bool:
+        results = tuple({use.array for use in steps[last].outputs})
+        return bool(error_of(replace(pipeline, steps=steps[: last + 1], results=results), arrays))
+
+    steps = pipeline.steps
+    number = bisect_left(range(len(steps) - 1), True, key=refuses)
+    layouts = pipeline.stages().layouts(*(library_of(x).view(x, "x").layout for x in arrays))
+    copies = tuple(
+        Step(Map(BodyChain((), (0,)), (layouts[use.array].format,)), (use,), (Use(new),))
+        for new, use in enumerate(steps[number].inputs, max(layouts) + 1)
+    )
+    results = tuple(step.outputs[0].array for step in copies)
+    read = evaluate(
+        replace(pipeline, steps=steps[:number] + copies, results=results), arrays, words
+    )
+    step = steps[number]
+    error = error_of(step.description, read if len(copies) > 1 else [read], step.first_word)
+    return error or ValueError("an input changed during the call")

@@ -157,9 +157,17 @@ class SampleTuning(NamedTuple):
     """A sample takes about as long as copying this many bytes."""
 
 
-class PipelineTuning(NamedTuple):
-    block_bytes: int = 128 * KIB
-    """A thread's temporaries for one block. They lie on its stack, and should stay in its cache."""
+class PlannerTuning(NamedTuple):
+    tile_bytes: int = 256 * KIB
+    """The budget for all that one tile touches, which should stay in the second-level cache."""
+    most_budgets: int = 16
+    """A tile that cannot be that small, such as one long row, still gains from the last level."""
+    least_large_tiles: int = 4
+    """With fewer tiles over the budget than this, threads share whole arrays better."""
+    tile_to_halo: int = 4
+    """A tile is at least this many times as long as its halo, which is computed twice."""
+    most_runs: int = 128
+    """A tile's runs of adjacent memory are no shorter than this share of the budget."""
 
 
 class BlockTuning(NamedTuple):
@@ -193,7 +201,7 @@ class Tuning(NamedTuple):
     reduce: ReduceTuning = ReduceTuning()
     window: WindowTuning = WindowTuning()
     sample: SampleTuning = SampleTuning()
-    pipeline: PipelineTuning = PipelineTuning()
+    planner: PlannerTuning = PlannerTuning()
     block: BlockTuning = BlockTuning()
 
 
@@ -218,4 +226,5 @@ def tuning_for(core: str, caches: CacheSizes) -> Tuning:
             prefetched_column_bytes=usable // 2,
         ),
         window=WindowTuning(prefetched_bytes=caches.second),
+        planner=PlannerTuning(tile_bytes=min(caches.second // 2, 256 * KIB)),
     )

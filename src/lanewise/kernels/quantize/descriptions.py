@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from numpy.typing import NDArray
 
 from lanewise.formats import Format
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.descriptions import Description, Map, Operands, Reduce
+from lanewise.kernels.descriptions import Description, Map, Operands, Reduce, Stages, Step, Use
 from lanewise.kernels.floats import FLOAT32
+from lanewise.kernels.footprint import Footprint, Reach, Reaches
+from lanewise.kernels.indexing import Box
 from lanewise.kernels.launch import Launch
 from lanewise.kernels.layout import Layout, Operand
 from lanewise.kernels.quantize.codes import Encoder, SchemeCoder
@@ -50,6 +53,26 @@ class Block(Description):
         shape = self.values_shape(source.shape)
         shape = coder.scheme.codes_shape(shape) if coder.packs else shape
         return (Layout.dense(shape, coder.result, self.order(source), self.swapped),)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        """A block that spans a whole axis may be cut, since its parts can share its scale."""
+        coder, shape = self.coder, self.values_shape(inputs[0].shape)
+        pairs = zip(coder.scheme.block_shape(shape), shape, strict=True)
+        blocks = tuple(
+            Reach(axis, n if n < whole else None) for axis, (n, whole) in enumerate(pairs)
+        )
+        values = codes = tuple(map(Reach, range(len(shape))))
+        if coder.scheme.bits == 4 and shape:
+            codes = (*values[:-1], Reach(len(shape) - 1, shared_by=2))
+        both = zip(blocks, codes, strict=True)
+        units = tuple(math.lcm(a.shared_by or 1, b.shared_by or 1) for a, b in both)
+        source, result = (codes, values) if coder.unpacks else (values, codes)
+        per_block = (_or_single(blocks, layout) for layout in inputs[1:])
+        return Footprint(shape, units, (source, *per_block), (result,))
+
+    def part(self, box: Box, *inputs: Layout) -> Block:
+        """Only the part at the end of a row holds its padding."""
+        return replace(self, padded=self.padded and len(box[-1]) % 2 == 1)
 
     def order(self, source: Layout) -> list[int] | None:
         """Results lie as the source does, unless 4-bit codes tie them to the last axis."""
@@ -131,6 +154,46 @@ class MeasuredBlock(Description):
         ]
         return (*block.outputs(x), *parts)
 
+    def footprint(self, *inputs: Layout) -> Footprint:
+        x, (_, *parts) = inputs[0], self.outputs(*inputs)
+        if self._measures_global_scale:
+            return Footprint.indivisible(inputs, self.outputs(*inputs))
+        coding = Block(self.encoder).footprint(x, *parts)
+        source, *written = coding.inputs
+        reaches = dict(zip(self.parts, written, strict=True))
+        reaches["importance"] = source[-1:]
+        given = (_or_single(reaches[n], y) for n, y in zip(self.given, inputs[1:], strict=True))
+        spanned = self._spanned_axes(x) if self.encoder.measured else ()
+        units = tuple(None if axis in spanned else n for axis, n in enumerate(coding.units))
+        return Footprint(coding.shape, units, (source, *given), (*coding.outputs, *written))
+
+    def stages(self, *inputs: Layout) -> Stages | None:
+        """A reduction measures first, since what shares a scale may be too large for memory."""
+        x, first = inputs[0], len(inputs)
+        uses = tuple(map(Use, range(first + 1 + len(self.parts))))
+        given, codes, parts = uses[:first], uses[first], uses[first + 1 :]
+        results = tuple(use.array for use in (codes, *parts))
+        if self._measures_global_scale:
+            rest, copy = replace(self, given=(*self.given, "global_scale")), Use(len(uses))
+            measuring = Step(self.global_pass(len(x.shape)), given[:1], parts[-1:])
+            coding = Step(rest, (*given, parts[-1]), (codes, *parts[:-1], copy))
+            return Stages((measuring, coding), results)
+        spanned, block = self._spanned_axes(x), self.encoder.scheme.block_shape(x.shape)
+        is_reduction = all(axis in spanned for axis, extent in enumerate(block) if extent > 1)
+        if self.measurer is None or self.given or not is_reduction:
+            return None
+        measuring = Step(Reduce(self.measurer, spanned, keepdims=True), given, parts)
+        return Stages((measuring, Step(Block(self.encoder), given + parts, (codes,))), results)
+
+    @property
+    def _measures_global_scale(self) -> bool:
+        return "global_scale" in self.parts and "global_scale" not in self.given
+
+    def _spanned_axes(self, x: Layout) -> tuple[int, ...]:
+        """Those of which one block takes all."""
+        pairs = zip(self.encoder.scheme.block_shape(x.shape), x.shape, strict=True)
+        return tuple(axis for axis, (extent, whole) in enumerate(pairs) if extent >= whole)
+
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> BlockSchedule:
         x, given = inputs[0], dict(zip(self.given, inputs[1:], strict=True))
         scheme = self.encoder.scheme
@@ -189,6 +252,11 @@ def refusal_of(scheme: Scheme, given: Mapping[str, NDArray[Any]]) -> ValueError:
         if (bad := ~((values >= least) & (values <= greatest))).any():
             return ValueError(f"{name} must {rule}, but holds {given[name][bad][0]}")
     return ValueError("an input changed during the call")
+
+
+def _or_single(blocks: Reaches, layout: Layout) -> Reaches:
+    """An array with one entry serves every block, whatever its rank."""
+    return (Reach(),) * len(layout.shape) if layout.size == 1 else blocks
 
 
 def _spread(operand: Operand, shape: tuple[int, ...]) -> Operand:

@@ -8,7 +8,6 @@ the same trace and the same compiled code.
     tracer     the stand-in for an array
     trace      the recorded calls, and the arrays and words of one run
     promotion  NumPy's rules of types, asked of NumPy
-    joining    from the calls to the passes of a pipeline
     recording  one run of the function, and the operator that it gives
     captured   whether a run can be skipped, because nothing that it reads has changed
     function   what users call

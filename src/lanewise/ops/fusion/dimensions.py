@@ -9,9 +9,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from lanewise.kernels.descriptions import Map, Reduce
-from lanewise.ops.fusion.joining import calls_in_order
+from lanewise.kernels.planner.graph import TracedCall, TracedValue, calls_in_order
 from lanewise.ops.fusion.recording import Recording
-from lanewise.ops.fusion.trace import TracedCall, TracedValue
 
 
 class Dimensions(NamedTuple):
@@ -26,7 +25,7 @@ def refuse_other_dimensions(recording: Recording, given: Mapping[int, Dimensions
     known: dict[TracedValue, Dimensions] = {}
     for value, array in zip(recording.trace.inputs, recording.trace.arrays, strict=True):
         known[value] = given.get(id(array), Dimensions((None,) * len(value.layout.shape)))
-    for call in calls_in_order(recording.results, known=()):
+    for call in calls_in_order(recording.results):
         operands = [known[operand] for operand in call.operands]
         names = _paired_names(call, operands)
         if names is None:

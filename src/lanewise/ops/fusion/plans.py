@@ -7,7 +7,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lanewise.kernels.pipeline import PassGroup, PipelineConfig, PipelineSchedule
+from lanewise.kernels.planner.pipeline import PipelineConfig, PipelineSchedule
 from lanewise.ops.fusion.captured import getters_of, is_constant
 from lanewise.ops.fusion.recording import Recording, is_array, record
 from lanewise.ops.plan import Plan, spec_of_example
@@ -82,12 +82,12 @@ class FusedPlan(Plan):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        """What each pass over memory computes. Kernels that share a block have "|" between them."""
+        """What each pass over memory computes. Kernels that share a tile have "|" between them."""
         program = self._program
         schedule, config = program.schedule(program.target), program.config
         if isinstance(schedule, PipelineSchedule) and isinstance(config, PipelineConfig):
-            return tuple(map(_describe, schedule.groups(config)))
-        return tuple(_describe(PassGroup([each])) for each in self._fused.pipeline.passes)
+            return tuple(map(str, schedule.passes(config)))
+        return tuple(", ".join(step.names) for step in self._fused.pipeline.steps)
 
     def __call__(self, *arrays: Any, out: Any = None, **per_call: Any) -> Any:
         if self._skips_function and not per_call:
@@ -138,8 +138,3 @@ class FusedPlan(Plan):
 
 def _is_fixed(argument: Any) -> bool:
     return is_array(argument) or is_constant(argument)
-
-
-def _describe(group: PassGroup) -> str:
-    work = " | ".join(", ".join(each.names) for each in group.passes)
-    return f"{work} (in blocks of {group.blocking.shape})" if group.blocking else work

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.formats import FORMATS, Format, format_of
+from lanewise.kernels.body import FromWord
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.chain import FromWord
 from lanewise.kernels.descriptions import Map
 from lanewise.kernels.launch import PerCall
+from lanewise.kernels.planner.graph import TracedValue
 from lanewise.kernels.ufuncs import COMPARISONS, Ufunc
 from lanewise.ops.fusion.open_numbers import OpenNumber
-from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, TracedValue, traced_call, user_frame
+from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, traced_call, user_frame
 from lanewise.runtime.libraries.numpy import is_swapped
 
 # An operand is a value of the trace, a Python int or float, or a NumPy scalar. The cache knows

@@ -12,15 +12,14 @@ import numpy as np
 
 from lanewise.kernels.descriptions import Description
 from lanewise.kernels.layout import Layout
-from lanewise.kernels.pipeline import PassRefused, Pipeline
-from lanewise.kernels.pipeline.passes import Use
+from lanewise.kernels.planner.graph import TracedValue
+from lanewise.kernels.planner.joining import pipeline_of
+from lanewise.kernels.planner.pipeline import Pipeline, StepRefused
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CACHED_CALLS, TRACE, Dispatcher
-from lanewise.ops.fusion.joining import pipeline_of
-from lanewise.ops.fusion.promotion import cast_value
-from lanewise.ops.fusion.trace import Trace, TracedCall, TracedValue
+from lanewise.ops.fusion.trace import Trace
 from lanewise.ops.fusion.tracer import Tracer, value_of
-from lanewise.runtime.arrays import evaluate
+from lanewise.runtime.arrays import cause_of_refusal
 from lanewise.runtime.libraries import package_of
 from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.spec import Spec
@@ -35,7 +34,7 @@ class FusedOperator(Declaration):
 
     def __init__(self, name: str, inputs: tuple[str, ...], pipeline: Pipeline) -> None:
         self.name, self.inputs, self.options, self.per_call = name, inputs, {}, ("words",)
-        self.pipeline, self.description = pipeline, _simplest(pipeline, len(inputs))
+        self.pipeline, self.description = pipeline, pipeline.simplest(len(inputs))
         self.dispatcher = Dispatcher(self)
         # A plan reaches the declaration and the caches through the function that users call.
         self.function: Any = self
@@ -52,13 +51,6 @@ class FusedOperator(Declaration):
         return CheckedCall(self.description, tuple(layouts), outputs, tuple)
 
 
-def _simplest(pipeline: Pipeline, inputs: int) -> Description:
-    """A lone pass that takes the call's own arrays needs no pipeline, and may work in place."""
-    first = pipeline.passes[0]
-    is_whole = first.inputs == tuple(map(Use, range(inputs))) and first.outputs == pipeline.results
-    return first.description if is_whole and not first.first_word else pipeline
-
-
 @lru_cache(maxsize=CACHED_CALLS)
 def _operator_for(
     name: str,
@@ -67,14 +59,7 @@ def _operator_for(
     results: tuple[TracedValue, ...],
     checks_first: bool,
 ) -> FusedOperator:
-    distinct: list[TracedValue] = []
-    for value in results:
-        if value.call is None or value in distinct:
-            copying = cast_value(value, value.layout.format).call
-            assert copying is not None
-            (value,) = TracedCall("copy", copying.description, (value,)).results
-        distinct.append(value)
-    pipeline = replace(pipeline_of(inputs, distinct), checks_first=checks_first)
+    pipeline = replace(pipeline_of(inputs, results), checks_first=checks_first)
     return FusedOperator(name, names, pipeline)
 
 
@@ -111,30 +96,12 @@ class Recording(NamedTuple):
             (out,) = out
         try:
             results = operator(out)
-        except PassRefused as refusal:
-            raise self._cause(arrays) or refusal from None
+        except StepRefused:
+            pipeline = self.operator(checks_first=False).pipeline
+            raise cause_of_refusal(pipeline, arrays, self.trace.words) from None
         if self.container is None:
             return results
         return tuple.__new__(self.container, [results] if is_single else results)
-
-    def _cause(self, inputs: Sequence[Any]) -> ValueError | None:
-        """The error that an operator gives when the passes run one at a time."""
-        arrays = list(inputs)
-        for each in self.operator(checks_first=False).pipeline.passes:
-            alone = replace(
-                each,
-                inputs=tuple(Use(number, use.axes) for number, use in enumerate(each.inputs)),
-                outputs=tuple(range(len(each.inputs), len(each.operands))),
-                first_word=0,
-            )
-            description = _simplest(Pipeline((alone,), alone.outputs), len(each.inputs))
-            operands = [arrays[use.array] for use in each.inputs]
-            try:
-                results = evaluate(description, operands, self.trace.words[each.first_word :])
-            except ValueError as error:
-                return error
-            arrays += results if len(each.outputs) > 1 else [results]
-        return None
 
 
 def is_array(argument: Any) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from types import FrameType
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats import Format, format_of
-from lanewise.kernels.descriptions import Description, Map, Reduce, Window
+from lanewise.kernels.descriptions import Map, Reduce, Window
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
+from lanewise.kernels.planner.graph import TracedCall, TracedValue
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CallCache
 from lanewise.ops.fusion.open_numbers import OpenNumber
@@ -31,33 +32,6 @@ from lanewise.runtime.spec import Spec, layout_of
 
 CACHED_STEPS = 1 << 15
 _LIBRARIES = "lanewise", "numpy"
-
-
-@dataclass(frozen=True, eq=False)
-class TracedValue:
-    """An input of the trace, or a result of one of its calls."""
-
-    layout: Layout
-    """Its shape and type. A trace serves arrays of any strides."""
-    call: TracedCall | None
-    number: int
-    """Its place among the inputs, or among the call's results."""
-
-
-class TracedCall:
-    def __init__(
-        self,
-        name: str,
-        description: Description,
-        operands: tuple[TracedValue, ...],
-        first_word: int = 0,
-    ) -> None:
-        """A `Map` with no operands is a number. `first_word` is as in a `Pass`."""
-        self.name, self.description, self.operands = name, description, operands
-        self.first_word = first_word
-        layouts = [operand.layout for operand in operands] or [Layout.dense((), format_of(bool))]
-        outputs = enumerate(description.outputs(*layouts))
-        self.results = tuple(TracedValue(layout, self, number) for number, layout in outputs)
 
 
 traced_call = lru_cache(maxsize=CACHED_STEPS)(TracedCall)

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.formats import format_of
+from lanewise.kernels.planner.graph import TracedValue
 from lanewise.kernels.ufuncs import UFUNC_NAMES
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value, ufunc_named
-from lanewise.ops.fusion.trace import Trace, TracedValue, user_line
+from lanewise.ops.fusion.trace import Trace, user_line
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.libraries.numpy import dtype_of
 

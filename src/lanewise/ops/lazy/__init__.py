@@ -3,36 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.array as da
 
-from lanewise.kernels.descriptions import Map, Reduce, Sample, Window
+from lanewise.kernels.descriptions import Description, Stages
 from lanewise.kernels.layout import Layout
-from lanewise.kernels.pipeline import Pipeline
-from lanewise.kernels.quantize.descriptions import Block, MeasuredBlock
-from lanewise.ops.declaration import CheckedCall, Declaration
-from lanewise.ops.lazy.blocks import block_graph, measured_graph
+from lanewise.ops.declaration import Declaration
 from lanewise.ops.lazy.chunks import LazyCall, with_declared_type
-from lanewise.ops.lazy.elementwise import map_graph, sample_graph
+from lanewise.ops.lazy.parts import parts_graph, viewed, written
 from lanewise.ops.lazy.reduction import reduce_graph
-from lanewise.ops.lazy.windows import window_graph
 from lanewise.runtime.libraries import library_of, package_of
 from lanewise.runtime.libraries.numpy import dtype_of
 
 # Stands in for an extent that Dask does not know. No window is too long for it.
 _UNKNOWN_EXTENT = 2**48
-
-# Each takes the call, its description and its inputs, and gives one Dask array for each result.
-_GRAPHS: dict[type, Callable[..., list[Any]]] = {
-    Map: map_graph,
-    Reduce: reduce_graph,
-    Window: window_graph,
-    Sample: sample_graph,
-    Block: block_graph,
-    MeasuredBlock: measured_graph,
-}
 
 
 def call(
@@ -48,40 +34,57 @@ def call(
     layouts = [_layout(array, name) for name, array in arrays.items()]
     for name, array in arrays.items():
         # Only an elementwise function of one array can do without knowing the shape.
-        if math.isnan(array.size) and (
-            len(arrays) > 1 or not isinstance(operator.describe(layouts, **options), Map)
-        ):
-            raise ValueError(f"{name} has chunks of unknown size; call compute_chunk_sizes()")
+        if math.isnan(array.size):
+            description = operator.describe(layouts, **options) if len(arrays) == 1 else None
+            if description is None or not _is_the_same_anywhere(description, *layouts):
+                raise ValueError(f"{name} has chunks of unknown size; call compute_chunk_sizes()")
     checked = operator.check(layouts, **options)
     words = checked.words(*per_call.values())
     like = arrays[operator.inputs[operator.lead(inputs)]]._meta
     typed = [with_declared_type(array, name) for name, array in arrays.items()]
-    results = _graph(LazyCall(operator.name, checked, words, like), typed)
+    results = _graph(LazyCall(operator.name, words, like), checked.description, typed, layouts)
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _graph(call: LazyCall, inputs: Sequence[Any]) -> list[Any]:
-    description, outputs = call.checked.description, call.checked.outputs
+def _is_the_same_anywhere(description: Description, x: Layout) -> bool:
+    footprint = description.footprint(x)
+    last = tuple(range(extent - 1, extent) for extent in footprint.shape)
+    return footprint.is_elementwise and description.part(last, x) == description
+
+
+def _graph(
+    call: LazyCall, description: Description, inputs: Sequence[Any], layouts: Sequence[Layout]
+) -> list[Any]:
+    outputs, footprint = description.outputs(*layouts), description.footprint(*layouts)
     if not any(layout.size for layout in outputs):
         return [da.empty(y.shape, dtype=dtype_of(y), chunks=-1) for y in outputs]
-    if isinstance(description, Pipeline):
-        return _pipeline_graph(call, description, inputs)
-    return _GRAPHS[type(description)](call, description, *inputs)
+    if footprint.merges:
+        return reduce_graph(call, description, inputs)
+    joins_chunks = any(
+        count > 1 and (reach.axis is None or footprint.units[reach.axis] is None)
+        for x, reaches in zip(inputs, footprint.inputs, strict=True)
+        for count, reach in zip(x.numblocks, reaches, strict=True)
+    )
+    if (joins_chunks or not footprint.shape) and (stages := description.stages(*layouts)):
+        return _stages_graph(call, stages, inputs, layouts)
+    return parts_graph(call, description, inputs, layouts)
 
 
-def _pipeline_graph(call: LazyCall, pipeline: Pipeline, inputs: Sequence[Any]) -> list[Any]:
-    """Each pass is a layer of the graph, so its temporaries are the size of a chunk."""
-    arrays, layouts = list(inputs), pipeline.layouts(*call.checked.inputs)
-    for each in pipeline.passes:
-        views = tuple(use.view(layouts[use.array]) for use in each.inputs)
-        outputs = tuple(layouts[number] for number in each.outputs)
-        checked = CheckedCall(each.description, views, outputs, call.checked.words)
-        pairs = zip(each.inputs, views, strict=True)
-        arrays += _graph(
-            call._replace(checked=checked, words=call.words[each.first_word :]),
-            [arrays[use.array].reshape(view.shape) for use, view in pairs],
+def _stages_graph(
+    call: LazyCall, stages: Stages, inputs: Sequence[Any], given: Sequence[Layout]
+) -> list[Any]:
+    """Each step is a layer of the graph, so its temporaries are the size of a chunk."""
+    arrays, layouts = dict(enumerate(inputs)), stages.layouts(*given)
+    for step in stages.steps:
+        results = _graph(
+            call._replace(words=call.words[step.first_word :]),
+            step.description,
+            [viewed(arrays[array], view) for array, view in step.inputs],
+            [use.layout(layouts[use.array]) for use in step.inputs],
         )
-    return [arrays[number] for number in pipeline.results]
+        for (array, view), result in zip(step.outputs, results, strict=True):
+            arrays[array] = written(arrays.get(array), view, result)
+    return [arrays[number] for number in stages.results]
 
 
 def _as_dask(array: Any, argument: str) -> Any:

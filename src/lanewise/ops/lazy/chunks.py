@@ -14,25 +14,18 @@ from dask.base import tokenize
 
 from lanewise.formats import format_of
 from lanewise.kernels.descriptions import Description
-from lanewise.ops.declaration import CheckedCall
 from lanewise.runtime.arrays import evaluate
-from lanewise.runtime.libraries.numpy import dtype_of
 
 Chunks = tuple[tuple[int, ...], ...]
 
 
 class LazyCall(NamedTuple):
-    """A call on whole arrays that has been found valid."""
+    """What all the layers of one call share."""
 
     name: str
-    checked: CheckedCall
     words: tuple[int, ...]
     like: Any
     """An empty array of the chunks' library."""
-
-    @property
-    def dtypes(self) -> list[Any]:
-        return [dtype_of(layout) for layout in self.checked.outputs]
 
     def map_blocks(
         self,
@@ -97,22 +90,3 @@ def rechunked(x: Any, chunks: Any) -> Any:
 def without_empty_chunks(x: Any) -> Any:
     """Slicing and filtering leave such chunks behind."""
     return rechunked(x, tuple(tuple(filter(None, sizes)) or (0,) for sizes in x.chunks))
-
-
-def chunked_alike(
-    arrays: Sequence[Any], shapes: Sequence[tuple[int, ...]]
-) -> tuple[list[Any], Chunks]:
-    """The arrays reshaped to one rank and cut at the same places, and their broadcast's chunks.
-
-    Along each axis, the first array that is not broadcast decides.
-    """
-    rank = max(map(len, shapes))
-    pairs = zip(map(without_empty_chunks, arrays), shapes, strict=True)
-    arrays = [x.reshape((1,) * (rank - len(shape)) + shape) for x, shape in pairs]
-    axes = zip(*(x.chunks for x in arrays), strict=True)
-    chunks = tuple(next((sizes for sizes in axis if sizes != (1,)), (1,)) for axis in axes)
-    own = (
-        tuple((1,) if n == 1 else sizes for n, sizes in zip(x.shape, chunks, strict=True))
-        for x in arrays
-    )
-    return [rechunked(*pair) for pair in zip(arrays, own, strict=True)], chunks

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import dask
 import dask.array as da
+import numpy as np
 from dask.array.core import normalize_chunks
 from dask.utils import parse_bytes
 
-from lanewise.kernels.descriptions import Reduce, broadcast_shape
+from lanewise.kernels.descriptions import Description, Operands, Reduce, broadcast_shape
+from lanewise.kernels.footprint import Footprint
+from lanewise.kernels.launch import Launch
+from lanewise.kernels.layout import Layout, Operand
 from lanewise.kernels.reducer import Reducer
-from lanewise.kernels.schedules.reduce.recount import WORD
+from lanewise.kernels.schedules import Schedule
+from lanewise.kernels.schedules.reduce.recount import WORD, Recount
+from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.kernels.wrappers import Resumed, Unfinished
-from lanewise.ops.lazy.chunks import LazyCall, chunked_alike, rechunked, run_chunk
-from lanewise.ops.lazy.tallies import Tallying
+from lanewise.ops.lazy.chunks import Chunks, LazyCall, rechunked, run_chunk, without_empty_chunks
+from lanewise.targets import Target
 
 # How many unfinished states meet in one task. Each may be as large as a chunk of the input.
 _BRANCHES = 4
 
 
-def reduce_graph(call: LazyCall, description: Reduce, *inputs: Any) -> list[Any]:
+def reduce_graph(call: LazyCall, description: Any, inputs: Sequence[Any]) -> list[Any]:
     reducer, axes = description.reducer, description.axes
-    shape = broadcast_shape(call.checked.inputs)
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
     elements = math.prod(shape[axis] for axis in axes)
 
     def reduce_chunks(reducer: Reducer[Any], arrays: Sequence[Any]) -> list[Any]:
-        arrays, whole = chunked_alike(arrays, [x.shape for x in arrays])
+        arrays, whole = _chunked_alike(arrays)
         reduced = tuple((1,) * len(sizes) if n in axes else sizes for n, sizes in enumerate(whole))
         results = [(format.dtype, whole) for format in reducer.elementwise_results]
         results += [(format.dtype, reduced) for format in reducer.results]
@@ -67,7 +73,7 @@ def _tally_tree(call: LazyCall, description: Reduce, inputs: Sequence[Any]) -> l
     words = reducer.tally.words
 
     def step(arrays: Sequence[Any], resumes: bool, finishes: bool) -> list[Any]:
-        arrays, (*whole, _) = chunked_alike(arrays, [x.shape for x in arrays])
+        arrays, (*whole, _) = _chunked_alike(arrays)
         reduced = [(1,) * len(sizes) if n in axes else sizes for n, sizes in enumerate(whole)]
         results = [(WORD.dtype, (*reduced, (words,)))]
         if finishes:
@@ -75,7 +81,7 @@ def _tally_tree(call: LazyCall, description: Reduce, inputs: Sequence[Any]) -> l
         function = partial(run_chunk, Tallying(description, resumes, finishes), call.words)
         return call.map_blocks(function, arrays, results)
 
-    arrays, _ = chunked_alike(inputs, [x.shape for x in inputs])
+    arrays, _ = _chunked_alike(inputs)
     narrow = [_narrowed(x, axes, words * WORD.size)[..., None] for x in arrays]
     (tallies,) = step(narrow, resumes=False, finishes=False)
     for axis in reversed(axes):
@@ -94,3 +100,77 @@ def _narrowed(x: Any, axes: Sequence[int], tally_bytes: int) -> Any:
     depth = math.prod(max(x.chunks[axis]) for axis in axes)
     narrower = max(limit * depth * x.dtype.itemsize // tally_bytes, x.dtype.itemsize)
     return x.rechunk(kept, block_size_limit=min(narrower, limit), method="tasks")
+
+
+def _chunked_alike(arrays: Sequence[Any]) -> tuple[list[Any], Chunks]:
+    """The arrays at one rank and cut at the same places, and the chunks of their broadcast.
+
+    Along each axis, the first array that is not broadcast decides.
+    """
+    rank = max(x.ndim for x in arrays)
+    arrays = [without_empty_chunks(x)[(None,) * (rank - x.ndim)] for x in arrays]
+    axes = zip(*(x.chunks for x in arrays), strict=True)
+    chunks = tuple(next((sizes for sizes in axis if sizes != (1,)), (1,)) for axis in axes)
+    own = (
+        tuple((1,) if n == 1 else sizes for n, sizes in zip(x.shape, chunks, strict=True))
+        for x in arrays
+    )
+    return [rechunked(*pair) for pair in zip(arrays, own, strict=True)], chunks
+
+
+@dataclass(frozen=True)
+class Tallying(Description):
+    """One step of a tree whose branches are tallies.
+
+    The chunks are gone by the time a fast sum is found to need a recount, so every branch is exact.
+    Every array has an extra last axis: the words of a tally, or else one position.
+    """
+
+    whole: Reduce
+    resumes: bool
+    """Whether its input holds tallies in place of elements."""
+    finishes: bool
+    """Whether it stores results, and not tallies."""
+
+    def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
+        reducer, extents = self.whole.reducer, broadcast_shape(inputs)[:-1]
+        shape = [1 if axis in self.whole.axes else n for axis, n in enumerate(extents)]
+        if self.finishes:
+            return tuple(Layout.dense([*shape, 1], format) for format in reducer.results)
+        assert reducer.tally is not None
+        return (Layout.dense([*shape, reducer.tally.words], WORD),)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        return Footprint.indivisible(inputs, self.outputs(*inputs))
+
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[None]:
+        whole, shape = self.whole, broadcast_shape([x.layout for x in inputs])[:-1]
+        operands = [
+            Operand(at, layout.transposed(range(len(shape))).broadcast(shape))
+            for at, layout in (*inputs, *outputs)
+        ]
+        stage = Stage.of(whole.reducer, operands, whole.elements or 0, whole.parameters)
+        recount = Recount.of(stage, len(inputs), len(outputs))
+        read, written = (side[0].layout.strides[-1] for side in (inputs, outputs))
+        recount = replace(
+            recount,
+            inputs=tuple(x._replace(word_stride=read) for x in recount.inputs),
+            outputs=tuple(x._replace(word_stride=written) for x in recount.outputs),
+            resumes=self.resumes,
+            finishes=self.finishes,
+        )
+        return _OneWay(recount.launches(target))
+
+
+class _OneWay(Schedule[None]):
+    def __init__(self, launches: list[Launch]) -> None:
+        self._launches = launches
+
+    def configs(self) -> list[None]:
+        return [None]
+
+    def choose(self) -> None:
+        return None
+
+    def launches(self, config: None) -> list[Launch]:
+        return self._launches

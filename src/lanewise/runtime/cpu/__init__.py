@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from lanewise.kernels.launch import ENTRY, Launch
+from lanewise.kernels.launch import ENTRY, Launch, TileLoop, leaves
 from lanewise.lang import Module
 from lanewise.runtime.backend import Backend, loaded_kernel, one_at_a_time
 from lanewise.runtime.cpu import entry, readers
@@ -18,12 +18,15 @@ from lanewise.runtime.cpu.pool import define_pool
 from lanewise.runtime.cpu.records import (
     MAX_ARGUMENTS,
     MAX_ARRAYS,
+    OWN_BASE,
+    ZERO_BASE,
     Guard,
     Header,
     LaunchRecord,
     base_and_offset,
 )
 from lanewise.runtime.cpu.threads import get_num_threads, pool_address
+from lanewise.runtime.cpu.tiles import define_tile_loop, tile_table
 from lanewise.runtime.guards import ArrayGuard, Fact, NativeCall
 from lanewise.runtime.libraries.numpy import dtype_of
 from lanewise.runtime.view import View
@@ -44,10 +47,10 @@ class CpuExecutable:
     ) -> None:
         if arrays > MAX_ARRAYS:
             raise ValueError(f"a call takes at most {MAX_ARRAYS} arrays, not {arrays}")
-        self._code = [loaded_kernel(target, "cpu", x.kernel, x.signature) for x in launches]
-        self._records: list[int] = []
-        for launch, code in zip(launches, self._code, strict=True):
-            self._records += _launch_record(launch, code[ENTRY], arrays)
+        self._code: list[Any] = []
+        """The kernels and the tables of tiles, whose addresses are in the records."""
+        self._records = [x for each in launches for x in self._record(target, each, arrays)]
+        tiled = [(x.kernel, x.items) for x in launches if isinstance(x.kernel, TileLoop)]
         self._header = Header(
             arrays,
             outputs,
@@ -56,6 +59,8 @@ class CpuExecutable:
             scratch=max((launch.scratch for launch in launches), default=0),
             releases_lock=sum(launch.cost for launch in launches) >= RELEASE_COST,
             runner=0,
+            tile_scratch=max((loop.scratch for loop, _ in tiled), default=0),
+            tile_threads=max((tiles for _, tiles in tiled), default=1),
         )
         self._with_addresses = _bind(
             "call_with_addresses", self._header, [], self._records, self._code
@@ -66,6 +71,29 @@ class CpuExecutable:
 
     def guarded(self, guards: Sequence[ArrayGuard], in_place: Sequence[bool]) -> NativeCall:
         return guarded_entry(self._header, guards, in_place, self._records, self._code)
+
+    def _record(self, target: CpuTarget, launch: Launch, arrays: int) -> list[int]:
+        if any(len(list(leaves(signature))) > MAX_ARGUMENTS for _, signature in launch.kernels):
+            raise ValueError("the arrays have too many axes that cannot be merged")
+        code = [loaded_kernel(target, "cpu", *each) for each in launch.kernels]
+        self._code += code
+        if isinstance(launch.kernel, TileLoop):
+            kernels = (each[ENTRY] for each in code)
+            table = _words(tile_table(launch.arguments, launch.kernel.scratch, kernels, arrays))
+            self._code.append(table)
+            kernel, pairs = (
+                _tile_loop()["run_tiles"],
+                [OWN_BASE, 0, ZERO_BASE, table.buffer_info()[0]],
+            )
+        else:
+            kernel = code[0][ENTRY]
+            pairs = [field for word in launch.words for field in base_and_offset(word, arrays)]
+        between_signals = max(launch.items * SIGNAL_COST // max(launch.cost, 1), 1)
+        threads = launch.cost // THREAD_COST
+        return [
+            *LaunchRecord(kernel, launch.items, between_signals, threads, len(pairs) // 2),
+            *pairs,
+        ]
 
 
 def guarded_entry(
@@ -104,21 +132,15 @@ def guarded_entry(
     return _bind("call_with_arrays", header, records, launches, allocate, dtypes, guards, held)
 
 
-def _launch_record(launch: Launch, kernel: int, arrays: int) -> list[int]:
-    words = launch.words
-    if len(words) > MAX_ARGUMENTS:
-        raise ValueError("the arrays have too many axes that cannot be merged")
-    between_signals = max(launch.items * SIGNAL_COST // max(launch.cost, 1), 1)
-    threads = launch.cost // THREAD_COST
-    record = LaunchRecord(kernel, launch.items, between_signals, threads, len(words))
-    return [*record, *(field for word in words for field in base_and_offset(word, arrays))]
+def _words(values: Sequence[int]) -> array[int]:
+    return array("Q", [value % 2**64 for value in values])
 
 
 def _bind(
     name: str, header: Header[int], guards: Sequence[int], launches: Sequence[int], *held: Any
 ) -> NativeCall:
     header = header._replace(steps_offset=8 * (len(header) + len(guards)))
-    program = array("Q", [value % 2**64 for value in (*header, *guards, *launches)]).tobytes()
+    program = _words([*header, *guards, *launches]).tobytes()
     function: NativeCall = _new_function(ctypes.addressof(_methods()[name]), (program, *held), None)
     return function
 
@@ -171,3 +193,11 @@ def _methods() -> dict[str, _PyMethodDef]:
     # Workers run this code and functions point at these records until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, methods)))
     return methods
+
+
+@one_at_a_time
+@cache
+def _tile_loop() -> Any:
+    module = Module(SCALAR, passes="cleanup")
+    define_tile_loop(module)
+    return SCALAR.load(module, "run_tiles")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lanewise.kernels.launch import CACHE_LINE
 from lanewise.lang import (
     I32,
     I64,
@@ -24,9 +25,10 @@ from lanewise.lang import (
     stack_buffer,
     when,
 )
-from lanewise.lang.calls import call, define, function_address, leave
+from lanewise.lang.calls import atomic_load, call, define, function_address, leave
 from lanewise.lang.trace import current
 from lanewise.runtime.cpu import objects
+from lanewise.runtime.cpu.pool import LIMIT
 from lanewise.runtime.cpu.records import (
     DIFFERS,
     FAILED,
@@ -34,6 +36,7 @@ from lanewise.runtime.cpu.records import (
     MAX_ARGUMENTS,
     MAX_ARRAYS,
     MAX_BASES,
+    OWN_BASE,
     SCRATCH_BASE,
     STATUS_BASE,
     ZERO_BASE,
@@ -253,15 +256,20 @@ def _run(program: Pointer, bases: Pointer) -> None:
     status, arguments = stack_buffer(8), stack_buffer(8 * MAX_ARGUMENTS)
     zero = constant(0, I64)
     scratch, thread, interrupted = Variable(zero), Variable(zero), Variable(zero)
-    with when(header.scratch > 0):
-        scratch.value = call("PyMem_RawMalloc", header.scratch, result=I64)
+    # The limit is read once, because another thread may raise it during the call.
+    pool = _imported("lanewise_pool")
+    threads = atomic_load(pool + LIMIT)
+    size = header.scratch + (minimum(threads, header.tile_threads) - 1) * header.tile_scratch
+    with when(size > 0):
+        scratch.value = call("PyMem_RawMalloc", size + CACHE_LINE, result=I64)
         with when(scratch.value == 0):
             leave(call("PyErr_NoMemory", result=I64))
     status.store(zero)
     for slot, value in (
         (ZERO_BASE, zero),
         (STATUS_BASE, status.address),
-        (SCRATCH_BASE, scratch.value),
+        (SCRATCH_BASE, (scratch.value + CACHE_LINE) & -CACHE_LINE),
+        (OWN_BASE, bases.address),
     ):
         (bases + 8 * slot).store(value)
 
@@ -275,8 +283,8 @@ def _run(program: Pointer, bases: Pointer) -> None:
         for begin in loop(0, step.items, step.items_between_signals):
             with when((status.load(I64) | interrupted.value) == 0):
                 end = minimum(begin + step.items_between_signals, step.items)
-                job = step.kernel, arguments.address, begin, end, step.threads
-                call(function_address("share"), _imported("lanewise_pool"), *job)
+                job = step.kernel, arguments.address, begin, end, minimum(step.threads, threads)
+                call(function_address("share"), pool, *job)
                 with when(end < step.items):
                     call("PyEval_RestoreThread", thread.value)
                     interrupted.value = call("PyErr_CheckSignals", result=I32).to(I64)

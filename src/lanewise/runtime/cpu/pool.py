@@ -58,7 +58,10 @@ _C_LONG = I64 if ctypes.sizeof(ctypes.c_long) == 8 else I32
 
 
 def define_pool(module: Module) -> None:
-    """Defines `share(pool, kernel, arguments, begin, end, threads)` and what it needs."""
+    """Defines `share(pool, kernel, arguments, begin, end, threads)` and what it needs.
+
+    A kernel is passed the number of its thread after its range, and may ignore it.
+    """
     with define(module, "work", [Pointer, I64], prefix="internal", suffix="noinline") as values:
         _work(*values)
     with define(module, "serve", [Pointer], prefix="internal") as (mailbox,):
@@ -81,7 +84,13 @@ def _work(pool: Pointer, thread: Lanes) -> None:
             end = (share + _END).load(I64)
             begin = Variable(atomic_update("add", share + _NEXT, chunk))
             with while_(lambda: begin.value < end):  # noqa: B023
-                call(Pointer.at(kernel), arguments, begin.value, minimum(begin.value + chunk, end))
+                call(
+                    Pointer.at(kernel),
+                    arguments,
+                    begin.value,
+                    minimum(begin.value + chunk, end),
+                    thread,
+                )
                 begin.value = atomic_update("add", share + _NEXT, chunk)
 
 
@@ -111,7 +120,7 @@ def _share(
         threads.value = where(atomic_replace(pool + BUSY, 0, 1), threads.value, 1)
     with when(threads.value <= 1):
         with SCALAR.standard_float_mode():
-            call(Pointer.at(kernel), arguments, begin, end)
+            call(Pointer.at(kernel), arguments, begin, end, constant(0, I64))
         leave()
 
     count = _start_workers(pool, threads.value)

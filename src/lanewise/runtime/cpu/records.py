@@ -13,7 +13,8 @@ from lanewise.kernels.layout import SCRATCH, STATUS, Address
 from lanewise.lang import I64, Lanes, Pointer, loop
 
 # A kernel's argument is a base plus an offset. These bases come first, then arrays, then words.
-ZERO_BASE, STATUS_BASE, SCRATCH_BASE, FIRST_ARRAY_BASE = range(4)
+# `OWN_BASE` is the address of the bases themselves.
+ZERO_BASE, STATUS_BASE, SCRATCH_BASE, OWN_BASE, FIRST_ARRAY_BASE = range(5)
 MAX_ARRAYS = 64
 MAX_WORDS = 320
 MAX_BASES = FIRST_ARRAY_BASE + MAX_ARRAYS + MAX_WORDS
@@ -31,6 +32,10 @@ class Header(NamedTuple, Generic[N]):
     releases_lock: N
     runner: N
     """0, or a function that takes the launches' records and the bases, in place of the CPU's."""
+    tile_scratch: N = 0  # type: ignore[assignment]
+    """The scratch that each thread after the first adds."""
+    tile_threads: N = 1  # type: ignore[assignment]
+    """The most threads that a launch with tiles can use."""
 
 
 class Guard(NamedTuple, Generic[N]):

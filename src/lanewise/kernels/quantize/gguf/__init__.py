@@ -13,6 +13,7 @@ from lanewise.kernels.access import Access
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Description, Operands
 from lanewise.kernels.floats import FLOAT16, FLOAT32
+from lanewise.kernels.footprint import Footprint, Reach
 from lanewise.kernels.launch import Launch, advanced
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.quantize.descriptions import checks_of, refusal_of
@@ -50,6 +51,11 @@ class ToGguf(Description):
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         return (Layout.dense(self.scheme.codes_shape(inputs[0].shape), self.scheme.code_format),)
 
+    def footprint(self, *inputs: Layout) -> Footprint:
+        blocks = _footprint(self.scheme, inputs[0].shape)
+        (values,) = blocks.inputs
+        return blocks._replace(inputs=(values, values[-1:])[: len(inputs)])
+
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         scheme, (x, *importance) = self.scheme, inputs
         arguments = panel_arguments(scheme.block_shape(x.layout.shape), x, importance, outputs)
@@ -73,6 +79,10 @@ class FromGguf(Description):
         shape = self.scheme.values_shape(inputs[0].shape)
         return (Layout.dense(shape, self.result, swapped=self.swapped),)
 
+    def footprint(self, *inputs: Layout) -> Footprint:
+        blocks = _footprint(self.scheme, self.scheme.values_shape(inputs[0].shape))
+        return blocks._replace(inputs=blocks.outputs, outputs=blocks.inputs)
+
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         (y,) = outputs
         arguments = panel_arguments(self.scheme.block_shape(y.layout.shape), y, (), inputs)
@@ -83,6 +93,13 @@ class FromGguf(Description):
         return _Fixed(
             [Launch(DecodingKernel(self.scheme, values, codes, grain), arguments, items, cost)]
         )
+
+
+def _footprint(scheme: GgufScheme, shape: tuple[int, ...]) -> Footprint:
+    """That of making the bytes of values of this shape."""
+    values, (width,) = tuple(map(Reach, range(len(shape)))), scheme.codes_shape((scheme.length,))
+    codes = (*values[:-1], Reach(len(shape) - 1, scheme.length, width=width))
+    return Footprint(shape, scheme.block_shape(shape), (values,), (codes,))
 
 
 class _Fixed(Schedule[str]):

@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """How many taps the divisor counts."""
 
 
-class Step(NamedTuple):
+class PlaneStep(NamedTuple):
     """Some neighbouring rows of results. Rows of the input count from the first that it reads."""
 
     rows: tuple[Span, ...]
@@ -63,7 +63,7 @@ class Plane:
         padded = sum(-along.before <= cell < along.cells + along.after for cell in taps)
         return Span(taps, real, padded if self.count_padding else len(real))
 
-    def steps(self, rows_per_step: int) -> list[tuple[Step, int]]:
+    def steps(self, rows_per_step: int) -> list[tuple[PlaneStep, int]]:
         """The steps from top to bottom, each with how many times in a row it is taken."""
         down, across = self.down, self.across
         spans = [self.span(down, window) for window in range(down.outputs)]
@@ -83,10 +83,10 @@ class Plane:
             cells_read = (max(span.real[-1] for span in rows) + 1) * across.cells
             cells_left = min(cells_left, cells_read + self.lanes_per_load)
             results_left = min(results_left, len(rows) * across.outputs + self.tile)
-            steps.append(Step(rows, advance, cells_left, results_left))
+            steps.append(PlaneStep(rows, advance, cells_left, results_left))
         return [(step, len(list(equal))) for step, equal in groupby(steps)]
 
-    def vectors(self, step: Step) -> list[Vector]:
+    def vectors(self, step: PlaneStep) -> list[Vector]:
         """Each holds some whole rows of results, or a part of one."""
         width, vectors = self.across.outputs, []
         for first_row in range(0, len(step.rows), self.rows_per_vector):

@@ -19,7 +19,7 @@ from lanewise.kernels.reducer import Counts, Elements, Reducer, map_state
 from lanewise.kernels.schedules.window.axes import AnyAxis, WindowArguments, WindowCursor
 from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.kernel import WindowKernel, WindowRun, shared_fields
-from lanewise.kernels.schedules.window.plane_steps import Plane, Span, Step, Vector
+from lanewise.kernels.schedules.window.plane_steps import Plane, PlaneStep, Span, Vector
 from lanewise.kernels.schedules.window.walk import State
 from lanewise.lang import (
     I64,
@@ -139,7 +139,7 @@ class _StepTracer:
         self,
         kernel: SmallPlanes,
         reducer: Reducer[Any],
-        step: Step,
+        step: PlaneStep,
         x: Pointer,
         extras: tuple[Lanes, ...],
         parameters: tuple[Lanes, ...],

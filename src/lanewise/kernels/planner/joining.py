@@ -1,0 +1,354 @@
+"""From the calls of a graph to the steps of a pipeline: which elementwise work shares a kernel.
+
+The calls are visited once, from the last to the first, so the readers of a value are settled
+before the value is. An elementwise value is then computed inside the kernel that reads it. If
+several read it, each computes it again if it is cheap, and otherwise it is stored.
+
+Each step has a level, which is higher than that of any step that reads its results. The steps run
+from the highest level down, and elementwise work of one level and shape is one kernel.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from lanewise.kernels.body import BodyChain, Link, weight_of
+from lanewise.kernels.descriptions import Description, Map, Step, Use
+from lanewise.kernels.indexing import IndexMap, MappedAxis
+from lanewise.kernels.layout import Layout
+from lanewise.kernels.planner.graph import (
+    Assembled,
+    TracedCall,
+    TracedValue,
+    Viewed,
+    calls_in_order,
+)
+from lanewise.kernels.planner.pipeline import Pipeline
+
+# A temporary costs a store, a load for each reader, and another loop. This many instructions that
+# are computed again cost about as much. The bound also keeps the work linear in the graph's size.
+_MOST_RECOMPUTED = 12
+_LOAD_WEIGHT = 2
+# A kernel of more calls than this spills its registers, and takes long to compile.
+_MOST_CALLS = 128
+
+
+class _Read(NamedTuple):
+    """A value as a kernel sees it. The view has the shape of the kernel's work."""
+
+    value: TracedValue
+    view: IndexMap
+
+
+@dataclass(eq=False)
+class _MapDraft:
+    """An elementwise kernel that is still being filled."""
+
+    shape: tuple[int, ...]
+    level: int
+    swapped: bool = False
+    stores: list[tuple[TracedValue, Use]] = field(default_factory=list)
+    calls: int = 0
+
+
+def pipeline_of(inputs: Sequence[TracedValue], results: Sequence[TracedValue]) -> Pipeline:
+    return _Joiner(inputs, results).pipeline()
+
+
+class _Joiner:
+    def __init__(self, inputs: Sequence[TracedValue], results: Sequence[TracedValue]) -> None:
+        self._calls = calls_in_order(results)
+        self._order = {call: number for number, call in enumerate(self._calls)}
+        self._readers = Counter([*results, *(x for call in self._calls for x in call.operands)])
+        self._costs = self._costs_of_recomputing()
+        self._numbers = count(len(inputs))
+        self._arrays = {value: number for number, value in enumerate(inputs)}
+        """The array of each value that is in memory."""
+        self._layouts = {number: value.layout for value, number in self._arrays.items()}
+        self._storers: dict[TracedValue, _MapDraft] = {}
+        self._sites: defaultdict[TracedValue, dict[tuple[_MapDraft, IndexMap], None]]
+        self._sites = defaultdict(dict)
+        """The kernels that read each value, and through which views."""
+        self._levels: dict[TracedValue, int] = {}
+        """The least level at which each value that must be in memory can be written."""
+        self._open: dict[tuple[tuple[int, ...], int, bool], _MapDraft] = {}
+        self._drafts: list[_MapDraft] = []
+        self._others: list[tuple[TracedCall, int, list[_MapDraft | None]]] = []
+        self._results = tuple(map(self._result, results))
+        for call in reversed(self._calls):
+            self._visit(call)
+
+    def pipeline(self) -> Pipeline:
+        levelled = [(draft.level, self._map_step(draft)) for draft in self._drafts]
+        for call, level, loaders in self._others:
+            levelled += [(level, step) for step in self._other_steps(call, loaders)]
+        steps = [step for _, step in sorted(levelled, key=lambda pair: -pair[0])]
+        return Pipeline(tuple(_with_stores_joined(steps, self._results)), self._results)
+
+    def _costs_of_recomputing(self) -> dict[TracedValue, float]:
+        """The instructions that each elementwise value takes, from values that are in memory."""
+        costs: dict[TracedValue, float] = {}
+
+        def cost_of(operand: TracedValue, reader: TracedCall) -> float:
+            if operand.layout.size == 1 < reader.results[0].layout.size:
+                return 0  # It is the same in every iteration of the loop.
+            cost = costs.get(operand, _LOAD_WEIGHT)
+            is_stored = self._readers[operand] > 1 and cost > _MOST_RECOMPUTED
+            return _LOAD_WEIGHT if is_stored else cost
+
+        for call in self._calls:
+            if isinstance(work := call.description, Map | Viewed):
+                own = weight_of(work.body) if isinstance(work, Map) else 0
+                cost = own + sum(cost_of(x, call) for x in dict.fromkeys(call.operands))
+                costs |= dict.fromkeys(call.results, cost)
+        return costs
+
+    # The pass from the results back to the inputs.
+
+    def _result(self, value: TracedValue) -> int:
+        """The array of a result. One that is a view, an input or given twice is copied."""
+        if (
+            value.call is None
+            or isinstance(value.call.description, Viewed)
+            or value in self._arrays
+        ):
+            number = self._new_array(value.layout)
+            self._store(value, Use(number), self._draft(value.layout, level=0))
+            return number
+        self._levels[value] = 0
+        return self._array_of(value)
+
+    def _visit(self, call: TracedCall) -> None:
+        work, value = call.description, call.results[0]
+        if isinstance(work, Viewed):
+            (base,) = call.operands
+            self._sites[base] |= {(at, work.view.then(x)): None for at, x in self._sites[value]}
+            if value in self._levels:
+                self._need(base, self._levels[value])
+        elif isinstance(work, Assembled):
+            self._visit_pieces(call, work)
+        elif isinstance(work, Map):
+            self._visit_map(call)
+        else:
+            level, loaders = max(map(self._level_of, call.results)), []
+            for operand in call.operands:
+                loaders.append(self._loader(operand, level) if len(call.operands) == 1 else None)
+                if loaders[-1] is None:
+                    self._need(operand, level + 1)
+            self._others.append((call, level, loaders))
+
+    def _visit_map(self, call: TracedCall) -> None:
+        sites: dict[tuple[_MapDraft, IndexMap], None] = {}
+        for value in call.results:
+            if self._must_store(value):
+                draft = self._storers[value] = self._storer_of(value)
+                draft.stores.append((value, Use(self._array_of(value))))
+                sites[draft, IndexMap.whole(draft.shape)] = None
+            else:
+                sites |= self._sites[value]
+        for draft, view in sites:
+            draft.calls += bool(call.operands)
+            for operand, own in _reads_of(call):
+                self._sites[operand][draft, own.then(view)] = None
+
+    def _must_store(self, value: TracedValue) -> bool:
+        sites, cost = self._sites[value], self._costs[value]
+        if value in self._levels:
+            return True
+        if not cost:
+            return False
+        # Work on a smaller array would be repeated wherever that array is broadcast.
+        if any(view.repeats for _, view in sites):
+            return True
+        if cost > _MOST_RECOMPUTED and any(draft.calls >= _MOST_CALLS for draft, _ in sites):
+            return True
+        return cost * (len(sites) - 1) > 2 * _MOST_RECOMPUTED or (
+            cost > _MOST_RECOMPUTED and len(sites) > 1
+        )
+
+    def _storer_of(self, value: TracedValue) -> _MapDraft:
+        """The first kernel that reads the value, if it can store it too, or else an earlier one."""
+        level = self._level_of(value)
+        first = [site for site in self._sites[value] if site[0].level == level - 1]
+        if len(first) == 1 and self._levels.get(value, 0) < level:
+            (draft, view), layout = first[0], value.layout
+            is_open = self._open.get((layout.shape, level - 1, layout.swapped)) is draft
+            if is_open and view.is_whole and draft.calls < _MOST_CALLS:
+                return draft
+        return self._draft(value.layout, level)
+
+    def _visit_pieces(self, call: TracedCall, work: Assembled) -> None:
+        (value,) = call.results
+        array, level = self._array_of(value), self._level_of(value)
+        for piece, view in reversed(list(zip(call.operands, work.views, strict=True))):
+            is_alone = piece.call is not None and self._readers[piece] == 1 and view.is_whole
+            if is_alone and isinstance(piece.call and piece.call.description, Assembled):
+                # Nothing else sees the array as it was, so it is updated in place.
+                self._arrays[piece], self._levels[piece] = array, level
+            else:
+                layout = piece.layout._replace(swapped=False)
+                self._store(piece, Use(array, view), self._draft(layout, level))
+            level += work.overlaps
+
+    def _loader(self, operand: TracedValue, level: int) -> _MapDraft | None:
+        """A kernel for one reader alone, which may then do that work as it loads."""
+        if operand.call is None:
+            return None
+        draft = _MapDraft(operand.layout.shape, level)
+        self._store(operand, Use(self._new_array(operand.layout._replace(swapped=False))), draft)
+        return draft
+
+    def _level_of(self, value: TracedValue) -> int:
+        return max([self._levels.get(value, 0), *(at.level + 1 for at, _ in self._sites[value])])
+
+    def _need(self, value: TracedValue, level: int) -> None:
+        self._levels[value] = max(level, self._levels.get(value, 0))
+
+    def _store(self, value: TracedValue, use: Use, draft: _MapDraft) -> None:
+        draft.stores.append((value, use))
+        draft.calls += 1
+        self._sites[value][draft, IndexMap.whole(draft.shape)] = None
+
+    def _draft(self, layout: Layout, level: int) -> _MapDraft:
+        key = layout.shape, level, layout.swapped
+        if key not in self._open or self._open[key].calls >= _MOST_CALLS:
+            self._open[key] = _MapDraft(*key)
+            self._drafts.append(self._open[key])
+        return self._open[key]
+
+    def _array_of(self, value: TracedValue) -> int:
+        if value not in self._arrays:
+            self._arrays[value] = self._new_array(value.layout)
+        return self._arrays[value]
+
+    def _new_array(self, layout: Layout) -> int:
+        self._layouts[number := next(self._numbers)] = layout
+        return number
+
+    # The steps.
+
+    def _other_steps(self, call: TracedCall, loaders: Sequence[_MapDraft | None]) -> Iterator[Step]:
+        """The step of a call that is not elementwise, after any that it cannot take in."""
+        description = call.description
+        assert isinstance(description, Description)
+        inputs, names = [], [call.name]
+        for operand, loader in zip(call.operands, loaders, strict=True):
+            read = _through_views(_Read(operand, IndexMap.whole(operand.layout.shape)))
+            if loader is None or not self._is_computed_in(loader, read):
+                inputs.append(_use(self._array_of(read.value), read.view))
+                continue
+            step = self._map_step(loader)
+            assert isinstance(step.description, Map)
+            layouts = [use.layout(self._layouts[use.array]) for use in step.inputs]
+            if (both := description.after(step.description, *layouts)) is None:
+                yield step
+                inputs += step.outputs
+            else:
+                description, inputs, names = both, list(step.inputs), [*step.names, call.name]
+        outputs = tuple(Use(self._array_of(value)) for value in call.results)
+        yield Step(description, tuple(inputs), outputs, tuple(names), call.first_word)
+
+    def _is_computed_in(self, draft: _MapDraft, read: _Read) -> bool:
+        if read.value in self._storers:
+            return self._storers[read.value] is draft
+        return isinstance(read.value.call and read.value.call.description, Map)
+
+    def _map_step(self, draft: _MapDraft) -> Step:
+        """One `Map` that computes what the draft stores from the values that are in memory."""
+        # The stores were found last to first, but a lone kernel should write the results in turn.
+        values, outputs = zip(*sorted(draft.stores, key=lambda x: x[1].array), strict=True)
+        wanted = [_through_views(_Read(value, IndexMap.whole(draft.shape))) for value in values]
+        operands: dict[tuple[TracedCall, IndexMap], list[_Read]] = {}
+        leaves: dict[_Read, None] = {}
+        pending = list(wanted)
+        while pending:
+            value, view = read = pending.pop()
+            if value.call is None or not self._is_computed_in(draft, read):
+                leaves[read] = None
+            elif (value.call, view) not in operands:
+                found = (_Read(x, own.then(view)) for x, own in _reads_of(value.call))
+                operands[value.call, view] = list(map(_through_views, found))
+                pending += operands[value.call, view]
+        # The first input decides the order of the result's axes in memory.
+        reads = sorted(leaves, key=lambda x: (x.view.repeats, self._array_of(x.value)))
+        links = sorted(operands, key=lambda link: self._order[link[0]])
+        maps = [call.description for call, _ in links if isinstance(call.description, Map)]
+        parameters = list(dict.fromkeys(x for each in maps for x in each.parameters))
+
+        numbers: dict[object, int] = {key: n for n, key in enumerate([*reads, *parameters])}
+        chain, total = [], len(numbers)
+        for (call, view), each in zip(links, maps, strict=True):
+            arguments = (*operands[call, view], *each.parameters)
+            chain.append(Link(each.body, tuple(numbers[x] for x in arguments)))
+            computed = (_Read(value, view) for value in call.results)
+            numbers |= {x: n for n, x in enumerate(computed, total) if x not in leaves}
+            total += len(call.results)
+        body = BodyChain(tuple(chain), tuple(numbers[read] for read in wanted))
+        formats = tuple(value.layout.format for value in values)
+        return Step(
+            Map(body, formats, tuple(parameters), swapped=draft.swapped),
+            self._uses(reads),
+            outputs,
+            tuple(call.name for call, _ in links if call.name) or ("copy",),
+        )
+
+    def _uses(self, reads: Sequence[_Read]) -> tuple[Use, ...]:
+        """A `Map` broadcasts by itself, so only its first input may need a view for that."""
+        views = [_unbroadcast(read.view) for read in reads]
+        if np.broadcast_shapes(*(view.shape for view in views)) != reads[0].view.shape:
+            views[0] = reads[0].view
+        return tuple(_use(self._array_of(x.value), y) for x, y in zip(reads, views, strict=True))
+
+
+def _unbroadcast(view: IndexMap) -> IndexMap:
+    """The smallest view, of no lower rank than its base, that NumPy's rule broadcasts to this."""
+    axes = [axis if axis.step else MappedAxis(min(axis.extent, 1)) for axis in view.axes]
+    while len(axes) > len(view.base) and axes[0] == MappedAxis(1):
+        del axes[0]
+    return replace(view, axes=tuple(axes))
+
+
+def _use(array: int, view: IndexMap) -> Use:
+    return Use(array, None if view.is_whole else view)
+
+
+@lru_cache(maxsize=4096)
+def _reads_of(call: TracedCall) -> list[_Read]:
+    """The operands of an elementwise call, each broadcast to the shape of its work."""
+    footprint = call.footprint
+    return [
+        _Read(x, IndexMap.placing(x.layout.shape, (r.axis for r in reaches), footprint.shape))
+        for x, reaches in zip(call.operands, footprint.inputs, strict=True)
+    ]
+
+
+def _through_views(read: _Read) -> _Read:
+    value, view = read
+    while value.call is not None and isinstance(work := value.call.description, Viewed):
+        value, view = value.call.operands[0], work.view.then(view)
+    return _Read(value, view)
+
+
+def _with_stores_joined(steps: Sequence[Step], results: Sequence[int]) -> list[Step]:
+    """A `Map` that alone reads a step's results, and nothing else, joins that step's stores."""
+    readers = Counter([*results, *(use.array for step in steps for use in step.inputs)])
+    joined: dict[int, Step] = {}
+    writers: dict[tuple[Use, ...], int] = {}
+    for number, step in enumerate(steps):
+        earlier, work = writers.get(step.inputs), step.description
+        is_alone = all(readers[use.array] == 1 and use.view is None for use in step.inputs)
+        if earlier is not None and is_alone and isinstance(work, Map):
+            first = joined[earlier]
+            if both := first.description.before(work):
+                del joined[earlier]
+                names = first.names + step.names
+                step = replace(first, description=both, outputs=step.outputs, names=names)
+        joined[number], writers[step.outputs] = step, number
+    return list(joined.values())

@@ -1,0 +1,230 @@
+"""A pipeline: steps that run in turn and hand temporaries to one another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lanewise.kernels.descriptions import Description, Operands, Stages, Step, Use
+from lanewise.kernels.footprint import Footprint, elements_of
+from lanewise.kernels.indexing import Box
+from lanewise.kernels.launch import (
+    InnerLaunch,
+    Launch,
+    PerCall,
+    TileLoop,
+    TileRun,
+    in_cache_lines,
+    map_leaves,
+)
+from lanewise.kernels.layout import SCRATCH, STATUS, Address, Layout, Operand
+from lanewise.kernels.planner.tiling import BoundStep, Pass, Port, passes_of, place_temporaries
+from lanewise.kernels.schedules import Schedule
+from lanewise.targets import Target
+
+_TILE_SCRATCH = Address(-3)
+"""The memory of one tile. It becomes a place in `SCRATCH` that moves with the thread."""
+
+
+class StepRefused(ValueError):
+    """A step refused its input. Running the steps one at a time tells which, and why."""
+
+
+@dataclass(frozen=True)
+class Pipeline(Description):
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    """As in `Stages`."""
+    checks_first: bool = False
+    """Whether nothing may be written until every step has accepted its input."""
+
+    def stages(self, *inputs: Layout) -> Stages:
+        return Stages(self.steps, self.results)
+
+    def simplest(self, inputs: int) -> Description:
+        """A lone step that takes the call's own arrays needs no pipeline, and may work in place."""
+        first, uses = self.steps[0], (*map(Use, range(inputs)), *map(Use, self.results))
+        is_all = len(self.steps) == 1 and first.inputs + first.outputs == uses
+        return first.description if is_all and not first.first_word else self
+
+    def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
+        layouts = self.stages().layouts(*inputs)
+        return tuple(layouts[number] for number in self.results)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        return Footprint.indivisible(inputs, self.outputs(*inputs))
+
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> PipelineSchedule:
+        return PipelineSchedule(target, self, inputs, outputs)
+
+    def refusal(self, *inputs: NDArray[Any]) -> Exception:
+        return StepRefused("an operator was given a value that it does not take")
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    tile_bytes: int
+    """The budget for the working set of one tile. With 0, each step runs over whole arrays."""
+
+
+class PipelineSchedule(Schedule[PipelineConfig]):
+    def __init__(
+        self, target: Target, pipeline: Pipeline, inputs: Operands, outputs: Operands
+    ) -> None:
+        self._target, self._pipeline, self._inputs = target, pipeline, inputs
+        self._given = dict(enumerate(inputs)) | dict(zip(pipeline.results, outputs, strict=True))
+        self._layouts = pipeline.stages().layouts(*(x.layout for x in inputs))
+        self._layouts |= {number: operand.layout for number, operand in self._given.items()}
+        nodes = (BoundStep.of(step, self._layouts) for step in pipeline.steps)
+        self._nodes = [node for node in nodes if any(port.layout.size for port in node.outputs)]
+        self._may_refuse = cache(self._reports)
+
+    def configs(self) -> list[PipelineConfig]:
+        usual = self.choose().tile_bytes
+        return [PipelineConfig(size) for size in dict.fromkeys((usual, usual // 4, usual * 2, 0))]
+
+    def choose(self) -> PipelineConfig:
+        target = self._target
+        return PipelineConfig(0 if target.is_device else target.tuning.planner.tile_bytes)
+
+    def passes(self, config: PipelineConfig) -> list[Pass]:
+        limits = self._target.tuning.planner._replace(tile_bytes=config.tile_bytes)
+        return passes_of(self._nodes, self._layouts, self._given, self._may_refuse, limits)
+
+    def launches(self, config: PipelineConfig) -> list[Launch]:
+        launches = self._launches(config)
+        if not self._pipeline.checks_first:
+            return launches
+        outputs = {self._given[number].address.array for number in self._pipeline.results}
+        last = max((n for n, launch in enumerate(launches) if STATUS in launch.words), default=-1)
+        words = (word for launch in launches[: last + 1] for word in launch.words)
+        writes_early = any(isinstance(word, Address) and word.array in outputs for word in words)
+        return self._trial(config) + launches if writes_early else launches
+
+    def _trial(self, config: PipelineConfig) -> list[Launch]:
+        """A run that stops at the last check and writes only to temporaries."""
+        last = max(number for number, node in enumerate(self._nodes) if self._may_refuse(node))
+        steps = tuple(node.step for node in self._nodes[: last + 1])
+        trial = PipelineSchedule(self._target, Pipeline(steps, ()), self._inputs, ())
+        trial._nodes[-1].only_checks = True
+        return trial.launches(config)
+
+    def _reports(self, node: BoundStep) -> bool:
+        operands = [Operand(Address(0), port.layout) for port in node.ports]
+        launches = self._step_launches(node, node.step.description, operands, SCRATCH)
+        return any(STATUS in launch.words for launch in launches)
+
+    def _launches(self, config: PipelineConfig) -> list[Launch]:
+        passes = self.passes(config)
+        in_tiles = {array for each in passes for array in each.temporaries}
+        sizes = {
+            number: layout.size * layout.format.size
+            for number, layout in self._layouts.items()
+            if number not in self._given and number not in in_tiles
+        }
+        offsets, end = place_temporaries([each.nodes for each in passes], sizes)
+        arrays = {n: Operand(SCRATCH + offsets.get(n, 0), self._layouts[n]) for n in sizes}
+        arrays |= self._given
+        launches: list[Launch] = []
+        for each in passes:
+            if each.cuts:
+                launches.append(self._tiled(each, arrays, end))
+                continue
+            (node,) = each.nodes
+            operands = [port.view.operand(arrays[port.array]) for port in node.ports]
+            launches += self._step_launches(node, node.step.description, operands, SCRATCH + end)
+        return launches
+
+    def _tiled(self, each: Pass, arrays: Mapping[int, Operand], end: int) -> Launch:
+        """One launch for all the tiles. A thread's scratch lies after the whole temporaries."""
+        kernels, runs, cost, scratch = [], [], 0, 0
+        for along in product(*each.runs):
+            first, counts = [run.first for run in along], tuple(run.tiles for run in along)
+            launches = list(self._tile_launches(each, first, arrays))
+            # Each argument moves steadily from tile to tile, so the next tile shows by how much.
+            neighbours = [
+                list(self._tile_launches(each, _next(first, axis), arrays)) if n > 1 else launches
+                for axis, n in enumerate(counts)
+            ]
+            inner = [_inner(*same, end=end) for same in zip(launches, *neighbours, strict=True)]
+            kernels.append(tuple(launch.kernel for launch in launches))
+            runs.append(TileRun(counts, tuple(inner)))
+            cost += math.prod(counts) * sum(launch.cost for launch in launches)
+            scratch = max([scratch, *(launch.scratch for launch in launches)])
+        tiles, scratch = sum(math.prod(run.counts) for run in runs), in_cache_lines(scratch)
+        return Launch(TileLoop(tuple(kernels), scratch), tuple(runs), tiles, cost, end + scratch)
+
+    def _tile_launches(
+        self, each: Pass, index: Sequence[int], arrays: Mapping[int, Operand]
+    ) -> Iterator[Launch]:
+        tile = each.tile(index)
+        offsets, end = place_temporaries([[node] for node in each.nodes], each.tile_bytes(tile))
+
+        def operand(port: Port, work: Box) -> Operand:
+            view = port.view.sliced(elements_of(port.reaches, work, port.view.shape))
+            if (box := tile.temporaries.get(port.array)) is None:
+                return view.operand(arrays[port.array])
+            whole = self._layouts[port.array]
+            dense = Layout.dense(tuple(map(len, box)), whole.format, whole.order, whole.swapped)
+            place = Operand(_TILE_SCRATCH + offsets[port.array], dense)
+            return view.within(box).operand(place)
+
+        for node, work in tile.work.items():
+            part = node.step.description.part(work, *(port.layout for port in node.inputs))
+            operands = [operand(port, work) for port in node.ports]
+            yield from self._step_launches(node, part, operands, _TILE_SCRATCH + end)
+
+    def _step_launches(
+        self, node: BoundStep, description: Description, operands: Operands, scratch: Address
+    ) -> list[Launch]:
+        """The launches of a step or of a part of it, whose own scratch memory is at `scratch`."""
+        own = [Operand(Address(number), x.layout) for number, x in enumerate(operands)]
+        count = len(node.inputs)
+        schedule = description.schedule(self._target, own[:count], own[count:])
+        launches = schedule.launches(schedule.choose())
+        while node.only_checks and STATUS not in launches[-1].words:
+            launches.pop()
+        places = {number: operand.address for number, operand in enumerate(operands)}
+        places |= {SCRATCH.array: scratch, STATUS.array: STATUS}
+
+        def placed(word: Any) -> Any:
+            if isinstance(word, PerCall):
+                return PerCall(node.step.first_word + word.number)
+            return places[word.array] + word.offset if isinstance(word, Address) else word
+
+        return [
+            replace(
+                x, arguments=map_leaves(placed, x.arguments), scratch=scratch.offset + x.scratch
+            )
+            for x in launches
+        ]
+
+
+def _next(index: Sequence[int], axis: int) -> list[int]:
+    return [position + (number == axis) for number, position in enumerate(index)]
+
+
+def _inner(launch: Launch, *neighbours: Launch, end: int) -> InnerLaunch[Any]:
+    assert all((x.kernel, x.items) == (launch.kernel, launch.items) for x in neighbours)
+
+    def is_tile_scratch(word: Any) -> bool:
+        return isinstance(word, Address) and word.array == _TILE_SCRATCH.array
+
+    def move(word: Any, moved: Any) -> int:
+        if word == moved:
+            return 0
+        distance: int = moved.offset - word.offset if isinstance(word, Address) else moved - word
+        return (distance + 2**63) % 2**64 - 2**63  # A sampler's index wraps around.
+
+    def placed(word: Any) -> Any:
+        return SCRATCH + (end + word.offset) if is_tile_scratch(word) else word
+
+    rows = zip(launch.words, *(x.words for x in neighbours), strict=True)
+    moves = [(*(move(word, x) for x in moved), int(is_tile_scratch(word))) for word, *moved in rows]
+    return InnerLaunch(launch.items, map_leaves(placed, launch.arguments), tuple(moves))
