@@ -1,5 +1,7 @@
 """Derives every table in kernels/coefficients.py. Run it to print them."""
 
+from functools import partial
+
 import mpmath as mp
 
 NODES = 96
@@ -72,7 +74,7 @@ def on_range(function, low, high, weight=lambda x: 1):
     return lambda terms, bits: fit(function, mp.mpf(low), mp.mpf(high), terms, bits, weight)
 
 
-def erfc_table(terms, bits):
+def erfc_table(terms, bits, is_for_erf=False):
     def x_of(u):
         return 2 * (1 + u) / (1 - u)
 
@@ -82,7 +84,13 @@ def erfc_table(terms, bits):
     def function(u):
         return 1 / scaled(u) - mp.sqrt(mp.pi) * x_of(u)
 
+    if is_for_erf:
+        return fit(function, mp.mpf(-0.6), mp.mpf(0.5), terms, bits, lambda u: mp.erfc(x_of(u)))
     return fit(function, mp.mpf(-0.6), mp.mpf({32: 0.671, 64: 0.864}[bits]), terms, bits, scaled)
+
+
+def stirling_remainder(x):
+    return mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2
 
 
 def quantile_ratio(w):
@@ -135,6 +143,10 @@ def tables():
     arctan = in_square(lambda t: (mp.atan(t) - t) / t**3, mp.mpf(0.6), lambda t: t**2)
     cbrt = on_range(lambda e: (1 / mp.cbrt(1 - e) - 1) / e, -0.115, 0.115, lambda e: e)
     erf = in_square(lambda x: mp.erf(x) / x - 1, half)
+    log_gamma = on_range(lambda t: mp.loggamma(2 + t) / t, -0.5, 0.5)
+    stirling = in_square(lambda w: stirling_remainder(1 / w) / w, half / 4, lambda w: w)
+    rough_log2 = in_square(lambda s: 2 * mp.atanh(s) / s / mp.ln2, 3 - 2 * mp.sqrt(2))
+    rough_exp2 = on_range(lambda r: 2**r, -0.5, 0.5, lambda r: 2**-r)
     with mp.workprec(1300):
         two_over_pi = int(mp.ldexp(2 / mp.pi, 1216))
     central = both(central_tables, 7, 13)
@@ -147,14 +159,21 @@ def tables():
         "EXPM1": both(expm1, 5, 10),
         "COSH": both(cosh, 3, 6),
         "SINH": both(sinh, 3, 5),
-        "SIN": both(sin, 4, 7),
-        "COS": both(cos, 3, 6),
-        "COT": both(cot, 3, 8),
+        "SIN": {64: sin(7, 64)},
+        "COS": {64: cos(6, 64)},
+        "COT": {64: cot(8, 64)},
         "ARCSIN": both(arcsin, 6, 13),
         "ARCTAN": both(arctan, 7, 15),
         "CBRT": both(cbrt, 5, 12),
         "ERF": both(erf, 5, 9),
         "ERFC": both(erfc_table, 11, 26),
+        "ERF_TAIL": both(partial(erfc_table, is_for_erf=True), 7, 15),
+        "LOG_GAMMA": {64: log_gamma(20, 64)},
+        "STIRLING": {64: stirling(6, 64)},
+        "ROUGH_LOG2": {64: rough_log2(6, 64)},
+        "ROUGH_EXP2": {64: rough_exp2(9, 64)},
+        "ROUGH_SIN": {64: in_square(mp.sinc, 2 * eighth)(5, 64)},
+        "ROUGH_COT": {64: in_square(lambda r: r * mp.cot(r), eighth)(5, 64)},
         "TWO_OVER_PI": two_over_pi,
         "NORMAL_NUMERATOR": {bits: sides[0] for bits, sides in central.items()},
         "NORMAL_DENOMINATOR": {bits: sides[1] for bits, sides in central.items()},

@@ -14,9 +14,9 @@ from lanewise.kernels.descriptions import Map
 from lanewise.kernels.ufuncs import ELEMENTARY
 from lanewise.runtime.arrays import evaluate
 
-BINARY = ["arctan2", "hypot", "logaddexp", "power"]
+BINARY = ["arctan2", "hypot", "logaddexp", "power", "xlogy"]
 UNARY = [name for name in ELEMENTARY if name not in BINARY]
-FROM_SCIPY = ["erf", "erfc", "expit"]
+FROM_SCIPY = ["erf", "erfc", "expit", "gammaln", "logit", "ndtr", "xlogy"]
 ODD = ["sin", "tan", "arcsin", "arctan", "sinh", "tanh", "arcsinh", "arctanh", "cbrt", "erf"]
 EVEN = ["cos", "cosh"]
 CHUNK = 1 << 16

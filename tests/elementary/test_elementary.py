@@ -9,6 +9,7 @@ from ops.judge import CPU_TARGETS, DEFAULT_TARGET, assert_same, mostly_slow
 
 import lanewise as lw
 from lanewise.kernels import coefficients
+from lanewise.reference import fusion as rules
 
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float32", "float64"])
 # mpmath's own cube root is complex below 0, and its erfc gives up on huge arguments.
@@ -18,6 +19,10 @@ DEFINITIONS = {
     "cbrt": lambda x: mp.sign(x) * mp.cbrt(abs(x)),
     "erfc": lambda x: mp.erfc(min(max(x, -30), 30)),
     "expit": mp.sigmoid,
+    "logit": lambda p: mp.log(p / (1 - p)) if p != 1 else mp.inf,
+    "ndtr": lambda x: mp.ncdf(min(max(x, -40), 40)),
+    "xlogy": lambda x, y: x * mp.log(y),
+    "gammaln": lambda x: mp.inf if x < 0 and x == int(x) else mp.loggamma(x).real,
     "logaddexp": lambda a, b: max(a, b) + mp.log1p(mp.exp(-abs(a - b))),
 }
 # Of all float64, and of all up to 2^24, these are the nearest to a multiple of π/2.
@@ -69,7 +74,11 @@ def error_in_ulps(name, point, result, info):
     # Infinity counts as the value that follows the greatest float.
     beyond = mp.ldexp(1, info.maxexp)
     exact, result = (min(max(each, -beyond), beyond) for each in (exact, result))
-    size = max(abs(exact), abs(exact - max(point)) if name == "logaddexp" else 0, float(info.tiny))
+    size = max(abs(exact), float(info.tiny))
+    if name == "logaddexp":
+        size = max(size, exact - max(point))
+    elif name == "gammaln" and info.bits == 64:
+        size = 2 * size if point[0] > 0 else 4 * max(size, abs(definition(-point[0])), 1)
     return mp.ldexp(abs(result - exact), info.nmant + 1 - mp.frexp(size)[1])
 
 
@@ -100,6 +109,8 @@ def test_a_stride_through_float32(name):
 @pytest.mark.parametrize("name", mostly_slow(UNARY + BINARY, "arctan2"))
 def test_zeros_infinities_and_nans_are_those_of_c(name, dtype):
     x = limits(dtype)
+    if name == "gammaln":  # SciPy's own overflows for a subnormal number.
+        x = x[abs(x) != np.finfo(dtype).smallest_subnormal]
     arrays = [x] if name in UNARY else [each.ravel() for each in np.meshgrid(x, x)]
     arrays = [np.tile(each, 8) for each in arrays]
     with np.errstate(all="ignore"):
@@ -123,6 +134,40 @@ def test_a_result_that_the_type_can_hold_is_exact(dtype):
     assert (apply("cbrt", -n * n * n) == -n).all()
     assert (apply("cbrt", powers[twos % 3 == 0]) == np.ldexp(1.0, twos[twos % 3 == 0] // 3)).all()
     assert (apply("hypot", n * n - 1, 2 * n) == n * n + 1).all()
+
+
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64"], "float64"))
+@mp.workprec(240)
+def test_small_whole_powers_are_within_one_ulp(dtype):
+    (x,), power = arguments("exp", dtype, 10), lw.fuse(lambda x, n: x**n)
+    x, info = x[np.isfinite(x) & (x != 0)], np.finfo(dtype)
+    for n in -8, -3, 1, 3, 8, 9:
+        for base, result in np.transpose([x, power(x, n)]).tolist():
+            assert error_in_ulps("power", (base, n), result, info) < 1, (base, n)
+        ends = limits(dtype)
+        assert_same(apply("power", ends, np.full_like(ends, n)), power(ends, n), n, ends)
+
+
+@np.errstate(all="ignore")
+def test_the_estimate_of_a_float32_power_never_changes_it():
+    x, y = arguments("power", "float32", 50_000)
+    x = np.r_[abs(x), np.arange(2, 4000, dtype="f4")]
+    # Most of these exponents give a result in range, and cubes of integers include exact ties.
+    y = np.r_[(y % 200 - 105) / np.log(x[: y.size]), np.full(3998, 3, "f4")]
+    x, y = (each[np.isfinite(y) & np.isfinite(x) & (x > 0)] for each in (x, y))
+    slowly = apply("exp", y * apply("log", x.astype("f8"))).astype("f4")
+    assert_same(slowly, apply("power", x, y), "power", x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNARY + BINARY)
+def test_no_result_depends_on_its_neighbours_and_check_accepts_each(name):
+    for dtype in "float32", "float64":
+        arrays = arguments(name, dtype, 500)
+        y, order = apply(name, *arrays), np.random.default_rng(0).permutation(arrays[0].size)
+        assert_same(y[order], apply(name, *(x[order] for x in arrays)), name, arrays[0][order])
+        with np.errstate(all="ignore"):
+            assert_same(rules.elementary(oracle(name), arrays, y), y, name, arrays[0])
 
 
 @pytest.mark.slow

@@ -141,6 +141,13 @@ def test_remainders_are_exact_at_any_ratio(dtype):
     assert_fuses(lambda a, b: (np.fmod(a, b), a % 0.37, a // b), a, b)
 
 
+def test_integer_division_is_exact_on_both_sides_of_2_to_the_52():
+    b = np.repeat([1, 3, -255, 2**26 + 1, 2**51 + 1], 64)
+    for top in 2**52 - 70, 2**52 + 70:
+        a = top // abs(b) * b + np.tile(np.arange(-32, 32), 5)
+        assert_fuses(lambda a, b: (a // b, a % b), a, b)
+
+
 @pytest.mark.parametrize("dtype", mostly_slow(["int16", "float16", "bfloat16"]))
 def test_exact_functions_of_every_16_bit_value(dtype):
     x = np.arange(2**16, dtype="uint16").view(FORMATS[dtype].dtype)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from lanewise.formats import FORMATS
+from lanewise.kernels.ufuncs import ELEMENTARY
 from lanewise.ops.fusion.parameters import required_numbers
 from lanewise.peers import pipelines
 from lanewise.peers.base import Call
@@ -20,6 +22,7 @@ from lanewise.testing.definition.expected import Expected, Outputs, widen
 from lanewise.testing.fused import FusedDefinition, expected_of
 
 _FRAME, _UNCACHED = (2048, 2048), (2**24,)
+_OF_FRACTIONS = "arcsin", "arccos", "arctanh", "logit"
 _SHAPES_BY_RANK: dict[int, list[Shape]] = {
     1: [(CACHED,), _UNCACHED],
     2: [_FRAME],
@@ -79,9 +82,13 @@ class PipelinesBenchmark(Benchmark):
         images = (64 if device == "cuda" else 8, 64, 112, 112)
         for options in {"size": 2, "padding": 0}, {"size": 3, "padding": 1}:
             yield replace(row, shape=images, options=options, values="prelu_pool")
+        for name in ELEMENTARY:
+            if hasattr(np, name) or find_spec("scipy"):
+                for dtype in "float32", "float64":
+                    yield Row("fuse", dtype, (2 ** (26 if device == "cuda" else 20),), values=name)
 
     def groups(self, row: Row) -> tuple[str, ...]:
-        return ("fused rows",)
+        return ("elementary functions" if row.values in ELEMENTARY else "fused rows",)
 
     def adapted(self, row: Row, shape: Shape | None, fixed: Mapping[str, Any]) -> Row | None:
         return (
@@ -92,6 +99,11 @@ class PipelinesBenchmark(Benchmark):
         def uniform(low: float, high: float, shape: Shape = shape) -> Any:
             return (low + (high - low) * random.random(shape, np.float32)).astype(row.dtype)
 
+        if row.values in ELEMENTARY:
+            domain = (0.01, 0.99) if row.values in _OF_FRACTIONS else (1, 8)
+            operands = [uniform(*domain) for _ in range(pipelines.ufunc_of(row.values).nin)]
+            operator = pipelines.UNARY if len(operands) == 1 else pipelines.BINARY
+            return Call(operator, tuple(operands), {"function": row.values})
         if row.values == "camera":
             arrays = uniform(0, 1000), uniform(1, 5)
             return Call(pipelines.CAMERA, arrays, {"gain": 2.0, "seed": 1})

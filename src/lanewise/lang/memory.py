@@ -156,33 +156,38 @@ def table(values: Sequence[float], type: Type) -> Pointer:
 
 
 def redone(
-    mask: Lanes, results: Sequence[Lanes], redo: Callable[[Lanes], Sequence[Lanes]], x: Lanes
+    mask: Lanes, results: Sequence[Lanes], redo: Callable[..., Sequence[Lanes]], *inputs: Lanes
 ) -> list[Lanes]:
-    """`results`, with each lane where the mask is set replaced by `redo` of that one lane of `x`.
+    """`results`, with each lane where the mask is set replaced by `redo` of that lane's inputs.
 
     It is for a long computation that few lanes need. A vector gets one copy of it, in a loop.
     """
-    if x.part_width == 1:
-        lanes = [[Variable(result[lane]) for result in results] for lane in range(x.width)]
+    if mask.part_width == 1:
+        lanes = [[Variable(result[lane]) for result in results] for lane in range(mask.width)]
         for lane, variables in enumerate(lanes):
             with when(mask[lane], rare=True):
-                for variable, value in zip(variables, redo(x[lane]), strict=True):
+                values = redo(*(x[lane] for x in inputs))
+                for variable, value in zip(variables, values, strict=True):
                     variable.value = value
         return [concatenate([each.value for each in column]) for column in zip(*lanes, strict=True)]
     variables = [Variable(result) for result in results]
     with when(any_lane(mask), rare=True):
-        stored = mask.to(U8), x, *results
-        buffers = [stack_buffer(each.width * each.type.size) for each in stored]
-        for buffer, each in zip(buffers, stored, strict=True):
-            buffer.store(each)
-        for at in loop(0, x.width):
-            with when((buffers[0] + at).load(U8) != 0):
-                values = redo((buffers[1] + at * x.type.size).load(x.type))
-                for buffer, value in zip(buffers[2:], values, strict=True):
+        flags, sources = _spilled(mask.to(U8)), [(_spilled(x), x.type) for x in inputs]
+        buffers = [_spilled(result) for result in results]
+        for at in loop(0, mask.width):
+            with when((flags + at).load(U8) != 0):
+                values = redo(*((source + at * type.size).load(type) for source, type in sources))
+                for buffer, value in zip(buffers, values, strict=True):
                     (buffer + at * value.type.size).store(value)
-        for variable, buffer, result in zip(variables, buffers[2:], results, strict=True):
+        for variable, buffer, result in zip(variables, buffers, results, strict=True):
             variable.value = buffer.load(result.type, result.width)
     return [variable.value for variable in variables]
+
+
+def _spilled(x: Lanes) -> Pointer:
+    buffer = stack_buffer(x.width * x.type.size)
+    buffer.store(x)
+    return buffer
 
 
 def _alignment(type: Type) -> int:

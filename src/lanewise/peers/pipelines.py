@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from lanewise.ops.prelu import prelu
 CAMERA, GATED, AFFINE, PRELU_POOL = (
     f"{__name__}:{name}" for name in ("camera", "gated", "affine", "prelu_pool")
 )
+UNARY, BINARY = f"{__name__}:unary", f"{__name__}:binary"
 """What a `Call` names them by."""
 
 
@@ -43,3 +45,17 @@ def affine(x: Any, scale: float, shift: float) -> Any:
 def prelu_pool(x: Any, slope: Any, size: int, padding: int) -> Any:
     """`x` is (batch, channels, height, width), and the windows are two cells apart."""
     return cast(max_pool(prelu(x, slope, axis=1), size, 2, padding), "float16")
+
+
+@fuse
+def unary(x: Any, function: str) -> Any:
+    return ufunc_of(function)(x)
+
+
+@fuse
+def binary(x: Any, y: Any, function: str) -> Any:
+    return ufunc_of(function)(x, y)
+
+
+def ufunc_of(function: str) -> Any:
+    return getattr(np if hasattr(np, function) else import_module("scipy.special"), function)

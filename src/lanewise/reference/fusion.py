@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,11 @@ from lanewise.reference.casting import cast
 ELEMENTARY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "power", "cbrt", "hypot"}
     | {"sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh"}
-    | {"erf", "erfc", "expit"}
+    | {"arcsinh", "arccosh", "arctanh", "logaddexp", "float_power"}
+    | {"erf", "erfc", "expit", "ndtr", "logit", "xlogy", "gammaln"}
 )
 """The names of the ufuncs whose results are within one unit in the last place."""
 
-# SciPy's own lose many places in the tails, and have no long double form.
-_FROM_LIBM = {"erf": math.erf, "erfc": math.erfc}
 # Where no type is wider than the result's, the reference has an error of its own.
 _STEPS_WITH_NO_WIDER_TYPE = 4
 
@@ -43,10 +43,13 @@ def elementary(ufunc: np.ufunc, operands: Sequence[Array], proposed: Array) -> A
     """
     format = format_of(proposed.dtype)
     wide: Any = np.float64 if format.size < 8 else np.longdouble
-    if ufunc.__name__ in _FROM_LIBM:
-        exact = np.vectorize(_FROM_LIBM[ufunc.__name__], [np.float64])(operands[0].astype(float))
+    name, widened = ufunc.__name__, [x.astype(wide) for x in operands]
+    if name == "gammaln":
+        # SciPy's own overflows for a subnormal number.
+        size, usual = np.abs(widened[0]), ufunc(operands[0].astype(np.float64))
+        exact = np.where(size < 2.0**-1000, -np.log(size), usual).astype(np.float64)
     else:
-        exact = np.asarray(ufunc(*(x.astype(wide) for x in operands)))
+        exact = np.asarray(_SPECIAL.get(name, ufunc)(*widened))
     nearest = cast(exact.astype(np.float64), format)
     ours, theirs = codes(nearest), codes(proposed)
     steps = np.maximum(ours, theirs) - np.minimum(ours, theirs)
@@ -55,4 +58,32 @@ def elementary(ufunc: np.ufunc, operands: Sequence[Array], proposed: Array) -> A
         is_within = (steps <= 1) & (np.abs(other - exact) <= np.abs(other - near))
     else:
         is_within = steps <= _STEPS_WITH_NO_WIDER_TYPE
+    # These two are sums whose terms may cancel, and their unit is that of the largest term.
+    if name == "logaddexp":
+        term = exact - np.maximum(*widened)
+        is_within |= np.abs(other - exact) <= term * 2.0**-format.fraction_bits
+    elif name == "gammaln" and format.size == 8:
+        term = np.maximum(np.abs(ufunc(np.abs(operands[0]))), 1)
+        is_within |= np.abs(other - exact) <= term * _STEPS_WITH_NO_WIDER_TYPE * 2.0**-52
     return np.where(is_within & np.isfinite(near) & np.isfinite(other), proposed, nearest)
+
+
+def _from_libm(function: Callable[[float], float], x: Array) -> Array:
+    return np.asarray(np.vectorize(function, [np.float64])(x.astype(np.float64)))
+
+
+def _ndtr(x: Array) -> Array:
+    """erfc at the float64 nearest to -x/√2, moved along its slope by what that rounding lost."""
+    t = np.clip(x, -40, 40) / -np.sqrt(x.dtype.type(2))
+    correction = (t - t.astype(np.float64)) * np.exp(-t * t) / math.sqrt(math.pi)
+    return np.asarray(_from_libm(math.erfc, t) / 2 - correction, np.float64)
+
+
+# SciPy's own lose many places in the tails, or have no long double form.
+_SPECIAL: dict[str, Callable[..., Array]] = {
+    "erf": partial(_from_libm, math.erf),
+    "erfc": partial(_from_libm, math.erfc),
+    "ndtr": _ndtr,
+    "logit": lambda p: np.where(p < 0.25, np.log(p / (1 - p)), 2 * np.arctanh(2 * p - 1)),
+    "xlogy": lambda x, y: np.where((x == 0) & (y == y), 0, x * np.log(y)),
+}

@@ -164,15 +164,13 @@ def _elementary(ufunc: np.ufunc, arrays: list[Array]) -> Array:
     only where they are right.
     """
     name, format = ufunc.__name__, format_of(arrays[0].dtype)
-    if name == "power" and arrays[1].ndim == 0:
-        if shortcut := _POWERS.get(float(arrays[1])):
-            return np.asarray(shortcut(arrays[0]))
+    if name == "power" and arrays[1].size == 1 and format.size >= 4:
+        if shortcut := _POWERS.get(arrays[1].item()):
+            return np.asarray(shortcut(np.broadcast_arrays(*arrays)[0]))
         name = "power_by_number"
     formats = (format,) * len(arrays)
-    with suppress(KeyError):  # It has no kernel yet.
-        proposed = evaluate(Map(Ufunc(name, formats, formats, format), (format,)), arrays)
-        return rules.elementary(ufunc, arrays, np.asarray(proposed))
-    return np.asarray(ufunc(*arrays))
+    proposed = evaluate(Map(Ufunc(name, formats, formats, format), (format,)), arrays)
+    return rules.elementary(ufunc, arrays, np.asarray(proposed))
 
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

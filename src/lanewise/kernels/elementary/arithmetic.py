@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from lanewise.kernels.rounding import float_format
-from lanewise.lang import Lanes, Type, constant, where
+from lanewise.lang import Lanes, Type, Variable, constant, when, where
 from lanewise.lang.lanes import Operand
 
 Step = Callable[[Lanes, Operand, Operand], Lanes]
@@ -25,6 +25,30 @@ def polynomial(x: Lanes, coefficients: Sequence[Operand], step: Step = unfused) 
     for coefficient in reversed(coefficients[:-1]):
         total = step(x, total, coefficient)
     return total
+
+
+def long_polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """`polynomial`, with the odd and the even terms in two chains that run side by side."""
+    square = x * x
+    odd, even = (polynomial(square, coefficients[first::2]) for first in (1, 2))
+    return coefficients[0] + (x * odd + square * even)
+
+
+def unless(is_rare: Lanes, usual: Lanes, general: Callable[[], Lanes]) -> Lanes:
+    """`usual`, or `general()` if the one lane `is_rare` is set, so that few vectors pay for it.
+
+    The two must agree in the ordinary lanes, or a result would depend on its neighbours.
+    """
+    result = Variable(usual)
+    with when(is_rare, rare=True):
+        result.value = general()
+    return result.value
+
+
+def is_outside(x: Lanes, low: float, high: float) -> Lanes:
+    """Where low ≤ x < high is false, for positive bounds. It takes one comparison of the bits."""
+    bits, least, limit = (constant(each, x.type).view(x.type.unsigned) for each in (x, low, high))
+    return bits - least >= limit - least
 
 
 def precision(x: Lanes) -> int:
@@ -110,6 +134,11 @@ class Pair:
         """Both must be normalised."""
         product = exact_product(self.high, other.high)
         return Pair(product.high, product.low + (self.high * other.low + self.low * other.high))
+
+    def short_times(self, x: Lanes) -> Pair:
+        """A cheaper product, with one and a half times the precision of a float."""
+        high, x_high = shortened(self.high), shortened(x)
+        return Pair(high * x_high, high * (x - x_high) + ((self.high - high) + self.low) * x)
 
     def over(self, divisor: Pair) -> Pair:
         """A step of long division gives a short high part. Its remainder gives the low one."""

@@ -8,50 +8,85 @@ terms of the third order.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 from lanewise.kernels.coefficients import LN2, LOG
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
     exact_sum,
+    is_outside,
     ordered_sum,
     polynomial,
     precision,
     shortened,
     split_constant,
+    unless,
 )
 from lanewise.kernels.elementary.exponential import EXP_RANGE, Exponential
 from lanewise.kernels.elementary.roots import root_of_square_plus
 from lanewise.kernels.rounding import float_format
-from lanewise.lang import I32, Lanes, constant, copysign, isfinite, maximum, minimum, where
+from lanewise.lang import (
+    I32,
+    Lanes,
+    any_lane,
+    constant,
+    copysign,
+    isfinite,
+    maximum,
+    minimum,
+    where,
+)
 
 LOG_OF_2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _LOG_OF_10 = Fraction("2.302585092994045684017991454684364207601101488628772976033328")
 
 
 def log(x: Lanes) -> Lanes:
-    return _with_limits(x, _natural(*_split_any(x)))
+    return _logarithm(x, _natural)
 
 
 def log_of_normal(x: Lanes) -> Lanes:
     """`log`, for lanes that are known to be positive, finite and not subnormal."""
-    return _natural(*_split(x))
+    return _natural(*split(x))
 
 
 def log2(x: Lanes) -> Lanes:
-    k, f = _split_any(x)
-    return _with_limits(x, _in_base(f, LOG_OF_2).added_to(k).rounded())
+    return _logarithm(x, lambda k, f: _in_base(f, LOG_OF_2).added_to(k).rounded())
 
 
 def log10(x: Lanes) -> Lanes:
-    k, f = _split_any(x)
     high, low = split_constant(LOG_OF_2 / _LOG_OF_10, precision(x) // 2)
-    total = _in_base(f, _LOG_OF_10).added_to(k * high)
-    return _with_limits(x, total.high + (total.low + k * low))
+
+    def common(k: Lanes, f: Lanes) -> Lanes:
+        total = _in_base(f, _LOG_OF_10).added_to(k * high)
+        return total.high + (total.low + k * low)
+
+    return _logarithm(x, common)
 
 
 def log1p(x: Lanes) -> Lanes:
-    return _with_limits(1 + x, _log1p(Pair.of(x)).rounded())
+    y = where(abs(x) < 2.0 ** -precision(x), x, _log_of_one_plus(Pair.of(x)).rounded())
+    return unless(_has_irregular(1 + x), y, lambda: _with_limits(1 + x, y))
+
+
+def xlogy(x: Lanes, y: Lanes) -> Lanes:
+    """x·log y, or 0 if x is 0."""
+    logarithm = log_of_pair(Pair.of(y))
+    rough = x * _with_limits(y, logarithm.rounded())
+    # The factor keeps the low part clear of underflow, and the high part of overflow.
+    scale = where(abs(x) < 1, 8.0 ** precision(x), constant(0.5, x.type))
+    product = logarithm.normalised().short_times(x * scale).rounded() / scale
+    return where((x == 0) & (y == y), 0, where(isfinite(rough) & (y != 1), product, rough))
+
+
+def logit(p: Lanes) -> Lanes:
+    """log(p / (1 - p)). With m the less of the two, its size is log(1 + (1 - 2m) / m)."""
+    m = minimum(1 - p, p)
+    ratio = ordered_sum(constant(1, p.type), m * -2).over(Pair.of(m))
+    size = _log1p(ratio.normalised()).rounded()
+    is_tiny = ~(m > 4.0 ** -precision(p))
+    return copysign(unless(any_lane(is_tiny), size, lambda: where(is_tiny, log(m), size)), p - 0.5)
 
 
 def arctanh(x: Lanes) -> Lanes:
@@ -59,21 +94,22 @@ def arctanh(x: Lanes) -> Lanes:
     size = abs(x)
     ratio = Pair.of(size + size).over(ordered_sum(constant(1, x.type), -size))
     y = where(size < _negligible_square(x), size, _log_of_one_plus(ratio).rounded() * 0.5)
-    return copysign(where(size < 1, y, where(size == 1, constant(math.inf, x.type), math.nan)), x)
+    y = unless(any_lane(~(size < 1)), y, lambda: _with_limits(1 - size, y))
+    return copysign(y, x)
 
 
 def arcsinh(x: Lanes) -> Lanes:
     """log(x + √(x² + 1))."""
     size = abs(x)
     y = _log_with_root(size, root_of_square_plus(size, constant(1, x.type)))
-    return where((size >= _negligible_square(x)) & isfinite(x), copysign(y, x), x)
+    return where(size >= _negligible_square(x), copysign(y, x), x)
 
 
 def arccosh(x: Lanes) -> Lanes:
     """log(x + √(x² - 1)). With d = x - 1, the radicand is d² + 2d, in which nothing cancels."""
     d = x - 1
     y = _log_with_root(x, root_of_square_plus(d, d + d))
-    return where((x > 1) & (x < math.inf), y, where(x < 1, math.nan, d))
+    return where(x > 1, y, where(x < 1, math.nan, d))
 
 
 def logaddexp(a: Lanes, b: Lanes) -> Lanes:
@@ -101,7 +137,7 @@ def _with_limits(x: Lanes, logarithm: Lanes) -> Lanes:
     return where((x > 0) & (x < math.inf), logarithm, special)
 
 
-def _split(x: Lanes) -> tuple[Lanes, Lanes]:
+def split(x: Lanes) -> tuple[Lanes, Lanes]:
     """k, as a float, and f, for a positive normal number."""
     format, unsigned = float_format(x), x.type.unsigned
     one, least = (constant(value, x.type).view(unsigned) for value in (1, math.sqrt(0.5)))
@@ -112,11 +148,24 @@ def _split(x: Lanes) -> tuple[Lanes, Lanes]:
     return k.to(x.type), near_one.view(x.type) - 1
 
 
-def _split_any(x: Lanes) -> tuple[Lanes, Lanes]:
+def _has_irregular(x: Lanes) -> Lanes:
+    """Whether any lane is not a positive normal number."""
+    return any_lane(is_outside(x, math.ldexp(1, 1 - float_format(x).bias), math.inf))
+
+
+def _normalised(x: Lanes) -> tuple[Lanes, Lanes]:
+    """x, scaled up if it is subnormal, and the power of two that undoes that."""
     format = float_format(x)
     is_subnormal = x < math.ldexp(1, 1 - format.bias)
-    k, f = _split(where(is_subnormal, x * 2.0**format.fraction_bits, x))
-    return where(is_subnormal, k - format.fraction_bits, k), f
+    doublings = where(is_subnormal, -format.fraction_bits, constant(0, x.type))
+    return where(is_subnormal, x * 2.0**format.fraction_bits, x), doublings
+
+
+def _logarithm(x: Lanes, of_parts: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    is_rare = _has_irregular(x)
+    k, f = split(unless(is_rare, x, lambda: _normalised(x)[0]))
+    y = of_parts(unless(is_rare, k, lambda: k + _normalised(x)[1]), f)
+    return unless(is_rare, y, lambda: _with_limits(x, y))
 
 
 def _higher_terms(f: Lanes) -> tuple[Lanes, Lanes]:
@@ -144,11 +193,17 @@ def _in_base(f: Lanes, log_of_base: Fraction) -> Pair:
 def _log_near(x: Lanes, excess: Lanes, doublings: Lanes | None = None) -> Pair:
     """log((x + excess)·2^doublings), for a normal x and an excess of a few units of it."""
     ln2_high, ln2_low = LN2[x.type.bits]
-    k, f = _split(x)
+    k, f = split(x)
     k = k if doublings is None else k + doublings
     half_square, third_order = _higher_terms(f)
     total = ordered_sum(f, -half_square).added_to(k * ln2_high)
     return Pair(total.high, (total.low + (k * ln2_low + excess / x)) + third_order)
+
+
+def log_of_pair(x: Pair) -> Pair:
+    """For a positive x that is normalised, and whose low part is 0 if it is subnormal."""
+    normal, doublings = _normalised(x.high)
+    return _log_near(normal, x.low, doublings)
 
 
 def _log_of_one_plus(x: Pair) -> Pair:
@@ -164,8 +219,12 @@ def _log1p(x: Pair) -> Pair:
 
 def _log_with_root(x: Lanes, root: Pair) -> Lanes:
     """log(x + root). For a huge x the root is x, though its square may have overflowed."""
-    is_huge = x > 1 / _negligible_square(x)
     whole = x + root.rounded()
-    excess = where(is_huge, 0, ((root.high - whole) + x) + root.low)
-    doublings = where(is_huge, constant(1, x.type), 0)
-    return _log_near(where(is_huge, x, whole), excess, doublings).rounded()
+    y = _log_near(whole, ((root.high - whole) + x) + root.low).rounded()
+    is_huge = x > 2.0 ** (precision(x) - 1)
+
+    def of_twice_x() -> Lanes:
+        k, f = split(x)
+        return where(is_huge, _with_limits(x, _natural(k + 1, f)), y)
+
+    return unless(any_lane(is_huge), y, of_twice_x)

@@ -5,9 +5,27 @@ from __future__ import annotations
 import math
 
 from lanewise.kernels.coefficients import CBRT
-from lanewise.kernels.elementary.arithmetic import Pair, polynomial, precision, shortened
+from lanewise.kernels.elementary.arithmetic import (
+    Pair,
+    is_outside,
+    long_polynomial,
+    precision,
+    shortened,
+    unless,
+)
 from lanewise.kernels.rounding import float_format
-from lanewise.lang import F32, I32, Lanes, constant, copysign, maximum, minimum, sqrt, where
+from lanewise.lang import (
+    U32,
+    Lanes,
+    any_lane,
+    constant,
+    copysign,
+    isfinite,
+    maximum,
+    minimum,
+    sqrt,
+    where,
+)
 
 
 def root_of_square_plus(x: Lanes, addend: Lanes) -> Pair:
@@ -36,14 +54,20 @@ def hypot(x: Lanes, y: Lanes) -> Lanes:
 def cbrt(x: Lanes) -> Lanes:
     """From a guess t whose cube is exact, and e = 1 - t³/x, the root is t·(1 - e)^(-1/3)."""
     bits, format = x.type.bits, float_format(x)
-    # Scaled towards 1, no x is subnormal and no cube overflows.
-    is_small, step = abs(x) < 1, constant(2.0**20, x.type)
-    size = abs(x) * where(is_small, step * step * step, 1 / (step * step * step))
+    # Near the ends of the range x is scaled towards 1, which changes no bit of the root.
+    is_rare = any_lane(is_outside(abs(x), 2.0 ** (40 - format.bias), 2.0**format.bias))
+    step = constant(2.0**20, x.type)
+    cube = step * step * step
+    size = unless(is_rare, abs(x), lambda: abs(x) * where(abs(x) < 1, cube, 1 / cube))
     # A float's bits are nearly its logarithm, so a third of them is within 4% of the root.
-    top_word = (size.view(x.type.unsigned) >> (bits - 32)).to(I32)
+    top_word = (size.view(x.type.unsigned) >> (bits - 32)).to(U32)
     offset = (format.bias * 2 / 3 - 0.03) * 2 ** (format.fraction_bits - (bits - 32))
-    third = (top_word.to(F32) * (1 / 3) + offset).to(I32).to(x.type.signed) << (bits - 32)
+    third = (top_word // 3 + round(offset)).to(x.type.unsigned) << (bits - 32)
     guess = shortened(third.view(x.type), precision(x) // 3)
     e = (size - guess * guess * guess) / size
-    root = (guess + (guess * e) * polynomial(e, CBRT[bits])) * where(is_small, 1 / step, step)
-    return where((x != 0) & (abs(x) < math.inf), copysign(root, x), x)
+    root = copysign(guess + (guess * e) * long_polynomial(e, CBRT[bits]), x)
+
+    def scaled_back() -> Lanes:
+        return where((x != 0) & isfinite(x), root * where(abs(x) < 1, 1 / step, step), x)
+
+    return unless(is_rare, root, scaled_back)

@@ -5,9 +5,19 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from lanewise.kernels.coefficients import ARCSIN, ARCTAN, COS, COT, SIN, TWO_OVER_PI
+from lanewise.kernels.coefficients import (
+    ARCSIN,
+    ARCTAN,
+    COS,
+    COT,
+    ROUGH_COT,
+    ROUGH_SIN,
+    SIN,
+    TWO_OVER_PI,
+)
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
+    long_polynomial,
     nearest_integer,
     ordered_sum,
     polynomial,
@@ -24,6 +34,7 @@ from lanewise.lang import (
     U32,
     U64,
     Lanes,
+    Type,
     constant,
     copysign,
     maximum,
@@ -44,26 +55,30 @@ _WORD = 2**32 - 1
 
 def sin(x: Lanes) -> Lanes:
     quarters, r = _reduced(abs(x))
-    return _negated(_sine(quarters, r), x.view(x.type.unsigned))
+    return _negated(_sine(quarters, r, x.type), x.view(x.type.unsigned))
 
 
 def cos(x: Lanes) -> Lanes:
     quarters, r = _reduced(abs(x))
-    return _sine(quarters + 1, r)
+    return _sine(quarters + 1, r, x.type)
 
 
 def tan(x: Lanes) -> Lanes:
-    """tan r is 3r / (3 - r² - r⁴·P(r²)), in which all but the last small term can be exact."""
+    """tan r is r over r·cot r, which is smooth. After an odd number of quarter turns they swap."""
     quarters, r = _reduced(abs(x))
-    high, square = shortened(r.high), r.high * r.high
+    is_odd, square = (quarters & 1) != 0, r.high * r.high
+    if x.type == F32:
+        cosine = polynomial(square, ROUGH_COT[64])
+        y = (where(is_odd, -cosine, r.high) / where(is_odd, r.high, cosine)).to(F32)
+        return _negated(y, x.view(U32))
+    # As 3r / (3 - r² - r⁴·P(r²)), all but the last small term can be exact.
+    high = shortened(r.high)
     low = (r.high - high) + r.low
-    small_terms = low * (r.high + high) + (square * square) * polynomial(square, COT[x.type.bits])
-    sine = Pair(high, low).scaled(3)
-    cosine = Pair(high * high, small_terms).scaled(-1).added_to(constant(3, x.type))
-    is_odd = (quarters & 1) != 0
-    y = Pair.where(is_odd, cosine, sine).over(Pair.where(is_odd, sine, cosine)).rounded()
-    y = _negated(y, x.view(x.type.unsigned) ^ (quarters << (x.type.bits - 1)))
-    return where(abs(x) < 2.0 ** -precision(x), x, y)
+    small_terms = low * (r.high + high) + (square * square) * polynomial(square, COT[64])
+    above = Pair(high, low).scaled(3)
+    below = Pair(high * high, small_terms).scaled(-1).added_to(constant(3, F64))
+    y = Pair.where(is_odd, below, above).over(Pair.where(is_odd, above, below)).rounded()
+    return where(abs(x) < 2.0**-53, x, _negated(y, x.view(U64) ^ (quarters << 63)))
 
 
 def arcsin(x: Lanes) -> Lanes:
@@ -116,16 +131,19 @@ def _negated(x: Lanes, signs: Lanes) -> Lanes:
     return (x.view(signs.type) ^ (signs & (1 << (x.type.bits - 1)))).view(x.type)
 
 
-def _sine(quarters: Lanes, r: Pair) -> Lanes:
+def _sine(quarters: Lanes, r: Pair, type: Type) -> Lanes:
     """The sine of r plus some quarter turns."""
-    bits, square = r.high.type.bits, r.high * r.high
-    cosine = ordered_sum(constant(1, square.type), square * -0.5)
-    quartic = (square * square) * polynomial(square, COS[bits])
+    is_odd = (quarters & 1) != 0
+    if type == F32:
+        # With so many bits to spare, one polynomial serves for the cosine too.
+        angle = where(is_odd, math.pi / 2 - abs(r.high), r.high)
+        return _negated(angle * polynomial(angle * angle, ROUGH_SIN[64]), quarters << 62).to(F32)
+    square = r.high * r.high
+    cosine = ordered_sum(constant(1, F64), square * -0.5)
+    quartic = (square * square) * polynomial(square, COS[64])
     cosine = Pair(cosine.high, cosine.low + (quartic - r.high * r.low))
-    cubic = (square * r.high) * polynomial(square, SIN[bits])
-    sine = Pair(r.high, cubic + r.low * cosine.high)
-    y = Pair.where((quarters & 1) != 0, cosine, sine).rounded()
-    return _negated(y, quarters << (bits - 2))
+    sine = Pair(r.high, (square * r.high) * polynomial(square, SIN[64]) + r.low * cosine.high)
+    return _negated(Pair.where(is_odd, cosine, sine).rounded(), quarters << 62)
 
 
 def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
@@ -137,21 +155,14 @@ def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
     k, quarters = nearest_integer(wide * (2 / math.pi))
     is_hard = x >= _HUGE_ANGLE
     if x.type == F32:
-        r = Pair.of((wide - k * first) - k * (second + third))
+        r = Pair((wide - k * first) - k * (second + third), constant(0, F64, x.width))
     else:
         r = ordered_sum(wide - k * first, k * -second)
         r = ordered_sum(r.high, r.low - k * third)
         # So near a multiple of π/2, the three pieces have too few bits.
         is_hard |= abs(r.high) < x * 2.0**-50
-    quarters, high, low = redone(is_hard, _narrowed(quarters, r, x), _reduced_exactly, x)
+    quarters, high, low = redone(is_hard, (quarters, r.high, r.low), _reduced_exactly, x)
     return quarters, Pair(high, low)
-
-
-def _narrowed(quarters: Lanes, r: Pair, like: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    if like.type == F64:
-        return quarters, r.high, r.low
-    high = r.high.to(F32)
-    return quarters.to(U32), high, (r.high - high.to(F64)).to(F32)
 
 
 def _reduced_exactly(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
@@ -181,8 +192,7 @@ def _reduced_exactly(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     for place, word in enumerate(reversed(product[1:-1])):
         fraction = fraction.plus(Pair.of(word.to(F64) * 2.0 ** (-62 - 32 * place)))
     r = fraction.times(Pair.nearest(_PI / 2, fraction.high)).normalised()
-    r = Pair(where(x == math.inf, math.nan, r.high), r.low)
-    return _narrowed(((top + 2**29) >> 30).to(U64), r, x)
+    return ((top + 2**29) >> 30).to(U64), where(x == math.inf, math.nan, r.high), r.low
 
 
 def _turned(eighths: Lanes, angle: Pair) -> Lanes:
@@ -200,11 +210,11 @@ def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
     high = shortened(root)
     # The tiny addend changes no sum but 0, and so spares x = 1 a division of 0 by 0.
     low = (square - high * high) / (root + (high + 2.0**-100))
-    cubic = (where(is_small, x, root) * square) * polynomial(square, ARCSIN[x.type.bits])
+    cubic = (where(is_small, x, root) * square) * long_polynomial(square, ARCSIN[x.type.bits])
     return is_small, Pair(where(is_small, x, high), where(is_small, cubic, cubic + low))
 
 
 def _arctan_excess(t: Lanes) -> Lanes:
     """arctan t - t, for |t| up to 0.6."""
     square = t * t
-    return (t * square) * polynomial(square, ARCTAN[t.type.bits])
+    return (t * square) * long_polynomial(square, ARCTAN[t.type.bits])

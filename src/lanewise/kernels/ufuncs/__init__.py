@@ -41,9 +41,9 @@ ELEMENTARY: dict[str, int] = {
     **dict.fromkeys(("exp", "exp2", "log", "tanh"), 32),
     **dict.fromkeys(("expm1", "log2", "log10", "log1p", "cbrt", "hypot", "arctan"), 40),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "sinh", "cosh", "expit"), 50),
-    **dict.fromkeys(("arctan2", "arcsinh", "arccosh", "arctanh"), 70),
-    **dict.fromkeys(("logaddexp", "erf", "erfc"), 120),
-    "power": 200,
+    **dict.fromkeys(("arctan2", "arcsinh", "arccosh", "arctanh", "xlogy", "logit"), 70),
+    **dict.fromkeys(("logaddexp", "erf", "erfc", "ndtr"), 120),
+    **dict.fromkeys(("power", "gammaln"), 150),
 }
 """The elementary functions, each with about how many instructions it takes."""
 
@@ -154,12 +154,6 @@ def _is_unit(x: Lanes) -> Lanes:
     return (abs(x) if x.type.kind == "int" else x) == 1
 
 
-def _power_by_number(x: Lanes, y: Lanes) -> Lanes:
-    """NumPy takes a square, a square root or a reciprocal when one number is the exponent."""
-    others = where(y == -1, 1 / x, elementary.power(x, y))
-    return where(y == 2, x * x, where(y == 0.5, sqrt(x), others))
-
-
 def _float_sign(x: Lanes) -> Lanes:
     return where(abs(x) > 0, copysign(1, x), abs(x))
 
@@ -207,7 +201,7 @@ _ON_FLOATS: dict[str, LaneFunction] = _ON_BOTH | {
     "reciprocal": lambda x: 1 / x,
     **{name: getattr(elementary, name) for name in ELEMENTARY},
     "float_power": elementary.power,
-    "power_by_number": _power_by_number,
+    "power_by_number": elementary.power_by_number,
     "absolute": abs,
     "fabs": abs,
     "sign": _float_sign,

@@ -10,6 +10,7 @@ from lanewise.kernels.elementary.arithmetic import (
     power_of_two,
     precision,
     shortened,
+    unless,
 )
 from lanewise.kernels.rounding import float_format, round_for_truncation
 from lanewise.lang import (
@@ -28,6 +29,8 @@ from lanewise.lang import (
     where,
     while_,
 )
+
+_TWO_TO_52 = 0x433 << 52
 
 
 class Division(NamedTuple):
@@ -55,8 +58,14 @@ def integer_fmod(a: Lanes, b: Lanes) -> Lanes:
 
 def _divide_unsigned(a: Lanes, b: Lanes) -> Lanes:
     """CPUs divide vectors of floats only. A float with bits to spare gives the exact quotient."""
-    if a.type.bits == 64 or dialect().scalar_lanes:
+    if dialect().scalar_lanes or (a.type.bits == 64 and a.width == 1):
         return a // b
+    if a.type.bits == 64:
+        # Below 2^52, an integer is the fraction of a float of that size.
+        x, y = ((each | _TWO_TO_52).view(F64) - 2.0**52 for each in (a, b))
+        floor = round_for_truncation(x / y, "down")
+        quotient = (floor + 2.0**52).view(a.type) - _TWO_TO_52
+        return unless(any_lane((a | b) >= 2**52), quotient, lambda: a // b)
     if a.type.bits == 32:
         return (a.to(F64) / b.to(F64)).to(a.type)
     return (a.to(I32).to(F32) / b.to(I32).to(F32)).to(I32).to(a.type)

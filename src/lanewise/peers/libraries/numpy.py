@@ -73,6 +73,12 @@ class NumPyPeer(Peer):
 
         yield Prepared(frame, self._collect)
 
+    @offers(pipelines.UNARY, pipelines.BINARY)
+    def elementary(self, call: Call) -> Ways:
+        *arrays, out = map(self._wrap, (*call.arrays, np.empty_like(call.arrays[0])))
+        ufunc = pipelines.ufunc_of(call.options["function"])
+        yield Prepared(partial(ufunc, *arrays, out=out), self._collect)
+
     @offers(CastArguments)
     def cast(self, cast: CastArguments) -> Ways:
         lacks(saturate=cast.saturate, truncate=cast.truncate)

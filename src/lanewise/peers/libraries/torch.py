@@ -104,6 +104,14 @@ class PyTorchPeer(OnPyTorch):
             lambda x, slope: functional.max_pool2d(torch.prelu(x, slope), *window).half(), call
         )
 
+    @offers(pipelines.UNARY, pipelines.BINARY)
+    def elementary(self, call: Call) -> Ways:
+        name = call.options["function"].replace("power", "pow")
+        lacks(function=not hasattr(torch, name) and not hasattr(torch.special, name))
+        function = getattr(torch if hasattr(torch, name) else torch.special, name)
+        arrays = [self._wrap(array) for array in call.arrays]
+        yield Prepared(partial(function, *arrays, out=torch.empty_like(arrays[0])), _collect)
+
     def _compiled_and_eager(self, function: Callable[..., Any], call: Call) -> Ways:
         """`torch.compile` comes first, so that where it cannot run, PyTorch has no time at all."""
         arrays = [self._wrap(array) for array in call.arrays]
