@@ -4,7 +4,6 @@ import io
 import json
 import os
 import pickle
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +78,7 @@ def test_a_pipe_is_no_input(refused):
 def test_bad_calls(refused):
     source = saved({"w": weights(2)})
     Path("in.npy").write_bytes(NPY)
-    refused("absent" if sys.platform == "win32" else "No such file", "absent")
+    refused("there is no file or folder absent", "absent")
     refused("cannot hold bfloat16", "in.npy", to="bfloat16")
     refused("cannot hold float8_e3m4", source, to="float8_e3m4")
     for name in "int16", "float8", "fp4":

@@ -9,7 +9,7 @@ from ops.judge import CPU_TARGETS, assert_same
 
 from lanewise import reference
 from lanewise.convert.losses import Caster, Losses
-from lanewise.convert.settings import CastOptions
+from lanewise.convert.recipe import CastOptions
 from lanewise.convert.weights import Safetensors
 from lanewise.formats import FORMATS, ROUNDINGS
 from lanewise.targets import TARGETS

@@ -42,24 +42,29 @@ def small_bands_on_three_threads(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "search"),
     [
-        name if name in ("int4", "nvfp4") else pytest.param(name, marks=pytest.mark.slow)
-        for name in compressed.FORMAT_NAMES
+        ("int4_asym", True),
+        ("nvfp4", False),
+        *(
+            pytest.param(name, True, marks=pytest.mark.slow)
+            for name in compressed.FORMAT_NAMES
+            if name != "int4_asym"
+        ),
     ],
 )
-def test_the_bytes_are_the_reference_s(convert, small_bands_on_three_threads, name):
+def test_the_bytes_are_the_reference_s(convert, small_bands_on_three_threads, name, search):
     # 190 int8 codes do not fill their last int32.
-    x = bfloat16(144, 190 if name == "int8" else 192)
-    ran = convert(model_folder({WEIGHT: x}), "out", "--to", name)
+    x = bfloat16(141, 190 if name == "int8" else 192)
+    ran = convert(model_folder({WEIGHT: x}), "out", "--to", name, *["--no-search"] * (not search))
     scheme = SCHEMES[name]
     if scheme.scale_dtype == "float32":
         scheme = replace(scheme, scale_dtype="bfloat16")
-    if name == "int4":
+    if "int4" in name:
         scheme = replace(scheme, block=(64,))
-    q = reference.quantize(x, scheme)
+    q = reference.quantize(x, scheme, search=search and name != "mxfp8")
     codes = q.codes.view("uint8")
-    if name == "int4":
+    if "int4" in name:
         codes = ((codes + 8) & 15) | ((((codes >> 4) + 8) & 15) << 4)
     if name == "int8":
         codes = np.pad(codes + np.uint8(128), ((0, 0), (0, 2)))
@@ -77,6 +82,14 @@ def test_the_bytes_are_the_reference_s(convert, small_bands_on_three_threads, na
     assert convert("out", "back", "--to", "float32").status == 0
     assert loaded_folder("back") == {WEIGHT: ("F32", x.shape, decoded.tobytes())}
     assert config_of("back") == {"model_type": "llama", "torch_dtype": "float32"}
+
+
+@pytest.mark.parametrize("name", ["int4", "int4_asym"])
+def test_quantizing_again_loses_nothing_more(convert, name):
+    convert(model_folder({WEIGHT: bfloat16(16, 192)}), "once", "--to", name)
+    convert("once", "back", "--to", "bfloat16")
+    said = convert("back", "twice", "--to", name).out
+    assert float(re.search(r"relative error is (\S+) in all", said)[1]) < 0.005
 
 
 def test_the_index_says_which_files_are_the_model(convert):
@@ -107,6 +120,7 @@ def test_fused_layers_share_a_global_scale_across_shards(convert):
     ("name", "keep", "cause"),
     [
         ("nvfp4", None, "decodes wrongly in nvfp4; choose one of fp8, int8, int4, mxfp4\n"),
+        ("int4_asym", None, "decodes wrongly in int4_asym"),
         ("fp8_block", None, "with --keep '*.experts.*'"),
         ("mxfp8", None, "'h.0.experts.0.w1.weight' is an expert's weight"),
         ("nvfp4", "*.experts.*", "(--keep), which transformers 5.27 cannot load"),
@@ -161,7 +175,7 @@ def test_what_is_left_is_explained_copied_and_ignored(convert):
 @pytest.mark.parametrize(
     ("cause", "tensors", "config"),
     [
-        ("'h.0.mlp.c_fc.weight' is a transposed", {"h.0.mlp.c_fc.weight": SMALL}, "gpt2"),
+        ("can only be cast: --to bfloat16", {"h.0.mlp.c_fc.weight": SMALL}, "gpt2"),
         ("'h.0.c_attn.weight' is a transposed", {"h.0.c_attn.weight": weights(32, 96)}, "new"),
         ("'h.0.experts.up' holds several", {"h.0.experts.up": weights(2, 4, 32)}, "new"),
         ("its matrices: head (1)", {"lm_head.weight": SMALL}, "llama"),

@@ -24,32 +24,49 @@ VISION = ENCODER | {"image_size": 28, "patch_size": 14}
 T5 = {"vocab_size": 96, "d_model": 64, "d_kv": 32, "d_ff": 128, "num_layers": 1, "num_heads": 2}
 GEMMA = {"text_config": DECODER | {"head_dim": 32}, "vision_config": VISION}
 
-# A class, its config, its type, the schemes, and what to keep.
+WHISPER = {"vocab_size": 96, "d_model": 64, "num_mel_bins": 4, "max_source_positions": 8}
+WHISPER |= {f"{end}_token_id": 0 for end in ("pad", "bos", "eos", "decoder_start")}
+for side in "encoder", "decoder":
+    WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 128}
+TILED = DECODER | {"hidden_size": 128, "intermediate_size": 256}
+T5 |= {"decoder_start_token_id": 0}
+
+# A class, its config, its type, the schemes, and further options.
 MODELS = [
-    ("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True}, "bfloat16", FORMAT_NAMES, None),
-    ("Qwen2ForCausalLM", DECODER, "float16", ["int4", "nvfp4"], "*layers.1.mlp*"),
-    ("Phi3ForCausalLM", DECODER, "float32", ["fp8"], None),
-    ("MixtralForCausalLM", DECODER, "bfloat16", ["fp8", "int8", "int4", "mxfp4"], None),
-    ("MixtralForCausalLM", DECODER, "bfloat16", ["fp8_block", "mxfp8"], "*.experts.*"),
-    ("FalconForCausalLM", ENCODER, "bfloat16", ["int8"], None),
-    ("BertForMaskedLM", ENCODER, "bfloat16", ["int4"], None),
-    ("T5ForConditionalGeneration", T5, "bfloat16", ["int8"], None),
-    ("Gemma3ForConditionalGeneration", GEMMA, "bfloat16", ["int4"], "*layers.0.self_attn*"),
-    ("ViTForImageClassification", VISION, "bfloat16", ["int4"], "*.0.intermediate*"),
+    ("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True}, "bfloat16", FORMAT_NAMES, ""),
+    ("LlamaForCausalLM", TILED, "bfloat16", ["fp8_block"], ""),
+    ("LlamaForCausalLM", DECODER, "bfloat16", ["int4_asym", "nvfp4"], "--scheme *down_proj*=int8"),
+    ("LlamaForCausalLM", DECODER, "float32", ["int4"], "--scheme *embed*=int8 --scheme lm*=int4"),
+    ("Qwen2ForCausalLM", DECODER, "float16", ["int4", "nvfp4"], "--keep *layers.1.mlp*"),
+    ("Phi3ForCausalLM", DECODER, "float32", ["fp8"], ""),
+    ("MixtralForCausalLM", DECODER, "bfloat16", ["fp8", "int8", "int4", "mxfp4"], ""),
+    ("MixtralForCausalLM", DECODER, "bfloat16", ["int8"], "--scheme *experts*=int4"),
+    ("MixtralForCausalLM", TILED, "bfloat16", ["fp8_block", "mxfp8"], "--keep *.experts.*"),
+    ("FalconForCausalLM", ENCODER, "bfloat16", ["int8", "int4"], ""),
+    ("BertForMaskedLM", ENCODER, "bfloat16", ["int4"], ""),
+    ("T5ForConditionalGeneration", T5, "bfloat16", ["int8", "int4_asym", "nvfp4"], ""),
+    ("WhisperForConditionalGeneration", WHISPER, "float32", ["int4", "fp8"], ""),
+    ("Gemma3ForConditionalGeneration", GEMMA, "bfloat16", ["int4"], "--keep *layers.0.self_attn*"),
+    ("ViTForImageClassification", VISION, "bfloat16", ["int4"], "--keep *.0.intermediate*"),
 ]
 
 
-def logits(torch, model_class, folder):
+def outputs(torch, model_class, folder):
+    """Its logits, and any tokens that it generates. Generating comes first, as users do it."""
     model, problems = model_class.from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values()), problems
-    tokens = torch.arange(3, 20)[None]
-    inputs = {"input_ids": tokens}
+    tokens, ramp = torch.arange(3, 20)[None], torch.linspace(0, 1, 3 * 28 * 28)
+    given = {
+        "input_ids": tokens,
+        "pixel_values": ramp.reshape(1, 3, 28, 28),
+        "input_features": ramp[:64].reshape(1, 4, 16),
+    }
+    inputs = {model.main_input_name: given[model.main_input_name]}
+    generated = model.generate(**inputs, max_new_tokens=3).tolist() if model.can_generate() else []
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = tokens
-    if model.main_input_name == "pixel_values":
-        inputs = {"pixel_values": torch.linspace(0, 1, 3 * 28 * 28).reshape(1, 3, 28, 28)}
     with torch.no_grad():
-        return model(**inputs).logits
+        return model(**inputs).logits, generated
 
 
 def test_transformers_loads_every_scheme(convert):
@@ -57,20 +74,20 @@ def test_transformers_loads_every_scheme(convert):
     pytest.importorskip("compressed_tensors")
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
-    for name, config, dtype, schemes, keep in MODELS:
-        model_class = getattr(transformers, name)
+    for number, (name, config, dtype, schemes, options) in enumerate(MODELS):
+        model_class, source = getattr(transformers, name), f"{number}-{name}"
         model = model_class(model_class.config_class(**config)).to(getattr(torch, dtype))
-        model.save_pretrained(name, max_shard_size="40KB")
-        original = logits(torch, model_class, name).float()
+        model.save_pretrained(source, max_shard_size="40KB")
+        original = outputs(torch, model_class, source)[0].float()
         for scheme in schemes:
-            quantized, decoded = f"{name}-{scheme}", f"{name}-{scheme}-decoded"
-            options = ["--keep", keep] if keep else []
-            assert convert(name, quantized, "--to", scheme, *options).status == 0
+            quantized, decoded = f"{source}-{scheme}", f"{source}-{scheme}-decoded"
+            assert convert(source, quantized, "--to", scheme, *options.split()).status == 0
             assert convert(quantized, decoded, "--to", config_of(quantized)["dtype"]).status == 0
-            got = logits(torch, model_class, quantized)
-            assert torch.equal(got, logits(torch, model_class, decoded)), quantized
+            got, generated = outputs(torch, model_class, quantized)
+            expected, tokens = outputs(torch, model_class, decoded)
+            assert torch.equal(got, expected) and generated == tokens, quantized
             error = (got - original).norm() / original.norm()
-            assert 0 < error < (0.4 if "4" in scheme else 0.1), quantized
+            assert 0 < error < (0.4 if "4" in scheme + options else 0.1), quantized
 
     check_gpt_oss(convert, torch)
 

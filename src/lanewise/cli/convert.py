@@ -15,29 +15,42 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from lanewise.cli.options import refusing_bad_calls
-from lanewise.convert import report
+from lanewise.cli.saving import output_files
+from lanewise.convert import hub, report
 from lanewise.convert.compressed import FORMAT_NAMES
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.settings import SHORT_NAMES, QuantizeSettings, Settings
+from lanewise.convert.recipe import SHORT_NAMES, Recipe, Rule, is_type
 from lanewise.convert.weights import Safetensors
-from lanewise.formats import ROUNDINGS, Format, Rounding, format_of
+from lanewise.formats import ROUNDINGS, format_of
 from lanewise.ops.arguments import choice
 from lanewise.outputs.file import OutputFile
+from lanewise.outputs.paths import real_path
 from lanewise.outputs.text import printable
 
-_IN = "A .safetensors file, a model folder (sharded or not) or a .npy file."
+_IN = "A .safetensors or .npy file, a model's folder, or a model on the hub, as owner/name."
 _TO = (
     f"A type: {', '.join(Safetensors.floats)}, or a short name such as bf16. "
     "A .npy file holds only the first three. "
     f"Or a scheme to quantize a model's folder to: {', '.join(FORMAT_NAMES)}."
 )
+_SCHEME = (
+    "Another scheme or type for the tensors that match, as in '*down_proj*=int8'. "
+    "Repeatable; the first match wins."
+)
 _KEEP = "Leave tensors whose whole name matches as they are, such as '*norm*'. Repeatable."
+_GROUP = "How many integers share a scale: 32, 64 or 128. By default, the most that fit."
+_SEARCH = "Give each block the scale of least error, or the one that its greatest value needs."
+_DRY_RUN = "Show what would become of each tensor, and the final size. Write no model."
 
 
 def convert(
     source: Annotated[Path, typer.Argument(metavar="IN", help=_IN)],
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The new file or folder, like IN.")],
     to: Annotated[str, typer.Option(metavar="NAME", help=_TO)],
+    scheme: Annotated[list[str] | None, typer.Option(metavar="PATTERN=NAME", help=_SCHEME)] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_KEEP)] = None,
+    group: Annotated[int | None, typer.Option(metavar="N", help=_GROUP)] = None,
+    search: Annotated[bool, typer.Option(help=_SEARCH)] = True,
     rounding: Annotated[
         str, typer.Option(metavar="R", help=f"One of {', '.join(ROUNDINGS)}.")
     ] = "nearest_even",
@@ -48,7 +61,10 @@ def convert(
         bool,
         typer.Option("--allow-underflow", help="Cast tensors that are too small for the type."),
     ] = False,
-    keep: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_KEEP)] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help=_DRY_RUN)] = False,
+    json: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Save the report as JSON.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Cast, quantize or decode the tensors of a model, and report what each one loses.
@@ -62,38 +78,70 @@ def convert(
     Example: lanewise convert my-model my-model-bf16 --to bfloat16
     """
     with refusing_bad_calls(), _rare_garbage_collection():
-        mode = choice(rounding, "--rounding", ROUNDINGS)
-        settings = _settings(to, mode, saturate, keep or [], allow_underflow)
-        conversion = Conversion(source, out, settings, force)
-        with _progress_bar(conversion.contents.bytes_to_read) as advance:
-            conversion.run(advance)
+        recipe = Recipe(
+            _name(to, "--to"),
+            rules=[_rule(text) for text in scheme or []],
+            keep=keep or [],
+            group=group,
+            search=search,
+            rounding=choice(rounding, "--rounding", ROUNDINGS),
+            saturate=saturate,
+            allow_underflow=allow_underflow,
+        )
+        _refuse_idle_options(recipe)
+        conversion = Conversion(hub.located(source, recipe), out, recipe, force)
+        saved = _json_output(json, conversion, force) if json else None
+        if not dry_run:
+            with _progress_bar(conversion.contents.bytes_to_read) as advance:
+                conversion.run(advance)
     # The output is settled, and Ctrl-C during a long report must not say otherwise.
     with suppress(KeyboardInterrupt), _rare_garbage_collection():
-        _print_report(conversion)
+        _print_report(conversion, saved)
+    if saved:
+        with refusing_bad_calls(), saved.opened() as file:
+            file.writelines(map(str.encode, report.as_json(conversion)))
     raise typer.Exit(int(conversion.refused))
 
 
-def _settings(
-    to: str, rounding: Rounding, saturate: bool, keep: list[str], allow_underflow: bool
-) -> Settings | QuantizeSettings:
-    scheme = to.lower().replace("-", "_")
-    if scheme not in FORMAT_NAMES:
-        return Settings(_float_format(to), rounding, saturate, keep, allow_underflow)
-    if saturate or rounding != "nearest_even":
-        option = "--saturate" if saturate else "--rounding"
-        raise ValueError(f"{option} is for casts; --to {scheme} rounds to nearest and saturates")
-    return QuantizeSettings(scheme, keep)
-
-
-def _float_format(name: str) -> Format:
+def _name(text: str, option: str) -> str:
+    """The usual name of a scheme or a float type."""
+    if (scheme := text.lower().replace("-", "_")) in FORMAT_NAMES:
+        return scheme
     with suppress(ValueError):
-        format = format_of(SHORT_NAMES.get(name.lower(), name).removeprefix("torch."))
+        format = format_of(SHORT_NAMES.get(text.lower(), text).removeprefix("torch."))
         if format.kind == "float":
-            return format
+            return format.name
     raise ValueError(
-        f"--to {name!r} must be a float type: {', '.join(Safetensors.floats)}; "
+        f"{option} {text!r} must be a float type: {', '.join(Safetensors.floats)}; "
         f"or a scheme: {', '.join(FORMAT_NAMES)}"
     )
+
+
+def _rule(text: str) -> Rule:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise ValueError(f"--scheme {text!r} must be PATTERN=NAME, such as '*down_proj*=int8'")
+    return Rule(pattern, _name(name, "the NAME of --scheme"))
+
+
+def _refuse_idle_options(recipe: Recipe) -> None:
+    casts = [is_type(name) for name in (recipe.to, *(rule.to for rule in recipe.rules))]
+    for_casts = {
+        "--saturate": recipe.saturate,
+        "--rounding": recipe.rounding != "nearest_even",
+        "--allow-underflow": recipe.allow_underflow,
+    }
+    for option in filter(for_casts.get, () if any(casts) else for_casts):
+        raise ValueError(f"{option} is for casts; --to {recipe.to} rounds to nearest and saturates")
+    if all(casts) and (recipe.group is not None or not recipe.search):
+        option = "--group" if recipe.search else "--no-search"
+        raise ValueError(f"{option} is for quantizing, but --to {recipe.to} casts")
+
+
+def _json_output(path: Path, conversion: Conversion, force: bool) -> OutputFile:
+    if real_path(path).is_relative_to(real_path(conversion.out)):
+        raise ValueError(f"--json {path} must lie outside the output {conversion.out}")
+    return output_files([path], force=force, inputs=conversion.contents.inputs)[path]
 
 
 @contextmanager
@@ -118,9 +166,9 @@ def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         yield partial(progress.advance, progress.add_task("Converting", total=total))
 
 
-def _print_report(conversion: Conversion) -> None:
-    output = conversion.output
-    to_stderr = isinstance(output, OutputFile) and output.is_standard_output
+def _print_report(conversion: Conversion, saved: OutputFile | None) -> None:
+    outputs = conversion.output, saved
+    to_stderr = any(isinstance(each, OutputFile) and each.is_standard_output for each in outputs)
 
     def echo(lines: Iterable[str], err: bool) -> None:
         pending = map(printable, lines)

@@ -32,10 +32,13 @@ _END_BYTES = 1 << 16
 
 
 def output_files(
-    paths: Iterable[Path | None], references: Iterable[str | None] = (), force: bool = False
+    paths: Iterable[Path | None],
+    references: Iterable[str | None] = (),
+    force: bool = False,
+    inputs: Iterable[Path] = (),
 ) -> dict[Path, OutputFile]:
     """An output for each path that is given. `references` are such as `kernel.py:name`."""
-    inputs = [file for reference in references if reference for file in _files_named(reference)]
+    inputs = [*inputs, *(file for each in references if each for file in _files_named(each))]
     outputs: dict[Path, OutputFile] = {}
     for path in filter(None, paths):
         output = OutputFile(path, inputs, replace=force or os.path.exists(path))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from lanewise.convert.files import NewFile, file_contents
+from lanewise.convert.files import Contents, NewFile, file_contents
 from lanewise.convert.folder import folder_contents, in_order_of_arrival, is_old_weights
 from lanewise.convert.losses import Losses
-from lanewise.convert.settings import QuantizeSettings, Settings, matches
+from lanewise.convert.recipe import Recipe, is_type
 from lanewise.convert.steps import (
     COPY_BYTES,
     ConversionStep,
@@ -23,6 +23,7 @@ from lanewise.convert.steps import (
     is_worth_sharing,
     workers_for,
 )
+from lanewise.formats import FORMATS
 from lanewise.outputs.file import OutputFile
 from lanewise.outputs.folder import OutputFolder
 from lanewise.outputs.paths import real_path
@@ -32,30 +33,26 @@ _SUFFIXES = {".safetensors", ".npy", ".npz", ".bin", ".pt", ".pth", ".pkl", ".ck
 _SUFFIXES |= {".ggml", ".onnx", ".h5", ".keras", ".msgpack", ".tflite", ".zip", ".tar", ".gz"}
 
 
-@dataclass(frozen=True, slots=True)
-class StepOutcome:
-    file: Path
-    step: ConversionStep
-    losses: Losses
-
-
 class _Refused(Exception):
     """Leaves the output's `with` block, so that nothing is put in place."""
 
 
+def plan(source: Path, recipe: Recipe) -> Contents:
+    """What the output will hold, from the input's headers alone."""
+    return (folder_contents if source.is_dir() else file_contents)(source, recipe)
+
+
 class Conversion:
-    def __init__(
-        self, source: Path, out: Path, settings: Settings | QuantizeSettings, force: bool = False
-    ) -> None:
+    def __init__(self, source: Path, out: Path, recipe: Recipe, force: bool = False) -> None:
         """Reads every header and refuses what is wrong, before anything is written."""
-        self.out, self.settings = out, settings
+        self.source, self.out, self.recipe = source, out, recipe
+        self.contents = plan(source, recipe)
+        recipe.check_patterns(self.contents.input_tensors)
         is_folder = source.is_dir()
-        self.contents = (folder_contents if is_folder else file_contents)(source, settings)
-        for pattern in settings.keep:
-            if not any(matches(tensor, pattern) for tensor in self.contents.input_tensors):
-                raise ValueError(f"--keep {pattern!r} matches no tensor's whole name; try a *")
         self.output = self._output_folder(source, force) if is_folder else self._output_file(force)
-        self.outcomes: list[StepOutcome] = []
+        self.losses: dict[ConversionStep, Losses] = {}
+        """Of each step that changes values, once it has run."""
+        self.has_run = False
         self.refused = False
         """Whether values were lost that may not be. The rest is then only read, for the report."""
 
@@ -82,20 +79,21 @@ class Conversion:
 
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told of each number of bytes that is read."""
+        self.has_run = True
         with suppress(_Refused), workers_for(self.contents.steps, advance) as workers:
             if isinstance(self.output, OutputFolder):
                 with self.output.opened() as folder:
                     self._write_folder(folder, workers)
             else:
                 with self.output.opened() as file:
-                    self._write_tensors(Path(), self.contents.converted[Path()], file, workers)
+                    self._write_tensors(self.contents.converted[Path()], file, workers)
                     if self.refused:
                         raise _Refused
 
     def _write_folder(self, folder: Path, workers: Workers) -> None:
         for path, new_file in self.contents.converted.items():
             with (folder / path).open("xb") as file:
-                self._write_tensors(path, new_file, file, workers)
+                self._write_tensors(new_file, file, workers)
         if self.refused:
             raise _Refused
         buffer = workers.reader.buffer("input", COPY_BYTES)
@@ -107,42 +105,37 @@ class Conversion:
                     stop_if_signalled()
         for path, text in self.contents.rewritten.items():
             with (folder / path).open("xb") as file:
-                file.writelines(map(str.encode, text))
+                file.writelines(map(str.encode, text()))
 
-    def _write_tensors(
-        self, path: Path, new_file: NewFile, file: BinaryIO, workers: Workers
-    ) -> None:
-        writer = _TensorWriter(new_file, file)
-        may_overflow = isinstance(self.settings, Settings) and self.settings.saturate
-        outcomes = [StepOutcome(path, step, Losses()) for step in new_file.steps]
-        lock = threading.Lock()
+    def _write_tensors(self, new_file: NewFile, file: BinaryIO, workers: Workers) -> None:
+        writer, steps, lock = _TensorWriter(new_file, file), new_file.steps, threading.Lock()
+        self.losses |= {step: Losses() for step in steps if step.to}
 
-        def run_part(outcome: StepOutcome, start: int, reader: Reader) -> None:
+        def run_part(step: ConversionStep, start: int, reader: Reader) -> None:
             losses = Losses()
-            for result in outcome.step.run(start, reader, losses):
-                if losses.overflowed and not may_overflow:
+            for result in step.run(start, reader, losses):
+                if losses.overflowed and not self.recipe.saturate:
                     self.refused = True
                 if not self.refused:
                     writer.write(result)
-            with lock:
-                outcome.losses.add(losses)
+            if step.to:
+                with lock:
+                    self.losses[step].add(losses)
 
-        shared = is_worth_sharing(new_file.steps)
-        workers.run((job for step in new_file.steps for job in step.preparations()), shared)
-        parts = (partial(run_part, each, start) for each in outcomes for start in each.step.parts)
-        workers.run(parts, shared)
+        shared = is_worth_sharing(steps)
+        workers.run((job for step in steps for job in step.preparations()), shared)
+        workers.run((partial(run_part, step, at) for step in steps for at in step.parts), shared)
         assert self.refused or writer.written == new_file.data_size
-        self.outcomes += outcomes
-        self.refused |= any(map(self.underflows, outcomes))
+        if not self.refused:
+            writer.finish()
+        self.refused |= any(map(self.underflows, steps))
 
-    def underflows(self, outcome: StepOutcome) -> bool:
-        """Whether a tensor is too small for the new type, and may not be."""
-        settings = self.settings
-        if not isinstance(settings, Settings) or settings.allow_underflow:
-            return False
+    def underflows(self, step: ConversionStep) -> bool:
+        """Whether a tensor is too small for its new type, and may not be."""
         # A bias that training had no use for is tiny in many sound models.
-        is_bias = outcome.step.sources[0].name.endswith("bias")
-        return not is_bias and outcome.losses.is_underflow(settings.to)
+        is_allowed = self.recipe.allow_underflow or step.sources[0].name.endswith("bias")
+        is_cast = is_type(step.to)
+        return is_cast and not is_allowed and self.losses[step].is_underflow(FORMATS[step.to])
 
 
 class _TensorWriter:
@@ -150,7 +143,8 @@ class _TensorWriter:
 
     def __init__(self, new_file: NewFile, file: BinaryIO) -> None:
         self._file, self._lock = file, threading.Lock()
-        starts = new_file.source.write_header(new_file.tensors, file)
+        starts = list(new_file.source.write_header(new_file.tensors, file))
+        self._last_start = max(starts)
         self._starts = {each.name: at for each, at in zip(new_file.tensors, starts, strict=False)}
         self._position = file.tell()
         self.written = 0
@@ -163,3 +157,7 @@ class _TensorWriter:
                 self._file.seek(position)
             self._position = position + self._file.write(result.data)
             self.written += len(result.data)
+
+    def finish(self) -> None:
+        """Adds any padding that the format has after its last tensor."""
+        self._file.write(bytes(max(self._last_start - self._file.seek(0, os.SEEK_END), 0)))

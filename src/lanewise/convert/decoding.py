@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lanewise.convert import compressed
 from lanewise.convert.losses import PART_VALUES, Losses
-from lanewise.convert.settings import CastOptions
+from lanewise.convert.recipe import CastOptions
 from lanewise.convert.steps import ConversionStep, Reader, ResultBytes
 from lanewise.convert.weights import StoredTensor, Tensor, brief
 from lanewise.formats import FORMATS
@@ -63,7 +63,7 @@ class DecodeStep(ConversionStep):
         self, weight: CodedWeight, options: CastOptions, shape: tuple[int, ...] = ()
     ) -> None:
         """`shape` is the result's, if it is a stack of matrices."""
-        self._weight, self._options = weight, options
+        self.to, self._weight, self._options = options.to.name, weight, options
         parts = (weight.codes, weight.scales, weight.zero_points, weight.global_scale)
         self.sources = [tensor for tensor in parts if tensor]
         self.results = (Tensor.of(weight.name, options.to, shape or weight.shape),)
@@ -138,7 +138,7 @@ class DecodeExpertsStep(ConversionStep):
         self, name: str, blocks: StoredTensor, scales: StoredTensor, options: CastOptions
     ) -> None:
         experts, self._rows, self._groups, _ = blocks.shape
-        self._options = options
+        self.to, self._options = options.to.name, options
         shape = (experts, self._groups * _GROUP, self._rows)
         self.sources, self.results = (blocks, scales), (Tensor.of(name, options.to, shape),)
         self.parts = range(experts)
@@ -206,7 +206,7 @@ class WidenStep(ConversionStep):
     def __init__(self, weight: StoredTensor, scale: StoredTensor, options: CastOptions) -> None:
         self.sources, self.results = (weight, scale), (weight.as_format(options.to),)
         self.parts = range(0, weight.size, PART_VALUES)
-        self._options = options
+        self.to, self._options = options.to.name, options
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         weight, scale = self.sources

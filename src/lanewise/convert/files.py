@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from lanewise.convert.layouts import (
@@ -16,11 +17,10 @@ from lanewise.convert.layouts import (
     without_layer_formats,
 )
 from lanewise.convert.names import is_one_of_several_shards
-from lanewise.convert.settings import QuantizeSettings, Settings
+from lanewise.convert.recipe import Recipe, is_type
 from lanewise.convert.steps import ConversionStep, plain_step
 from lanewise.convert.weights import Npy, StoredTensor, Weights, brief, read_weights
 from lanewise.formats import FORMATS, Format
-from lanewise.schemes import Scheme
 
 
 class NewFile:
@@ -29,7 +29,9 @@ class NewFile:
     def __init__(self, source: Weights, steps: Sequence[ConversionStep]) -> None:
         self.source = source
         # In this order the input is read from its start to its end.
-        self.steps = sorted(steps, key=lambda step: step.sources[0].start)
+        self.steps = sorted(
+            steps, key=lambda step: (str(step.sources[0].path), step.sources[0].start)
+        )
         self.tensors = source.in_order([tensor for step in self.steps for tensor in step.results])
         for name, following in pairwise(sorted(tensor.name for tensor in self.tensors)):
             if name == following:
@@ -39,6 +41,13 @@ class NewFile:
     def data_size(self) -> int:
         return sum(tensor.size for tensor in self.tensors)
 
+    def size(self) -> int:
+        """With its header."""
+        header = io.BytesIO()
+        starts = list(self.source.write_header(self.tensors, header))
+        ends = (start + tensor.size for start, tensor in zip(starts, self.tensors, strict=False))
+        return max(chain(starts, ends))
+
 
 @dataclass
 class Contents:
@@ -47,7 +56,8 @@ class Contents:
     inputs: list[Path]
     converted: dict[Path, NewFile] = field(default_factory=dict)
     copied: dict[Path, Path] = field(default_factory=dict)
-    rewritten: dict[Path, Iterable[str]] = field(default_factory=dict)
+    rewritten: dict[Path, Callable[[], Iterable[str]]] = field(default_factory=dict)
+    """Each gives its text in pieces, as an index may be too large to hold."""
     left_out: list[Path] = field(default_factory=list)
     outside: list[Path] = field(default_factory=list)
     """Links that lead out of the model, which are left out too."""
@@ -58,8 +68,8 @@ class Contents:
     unquantized: list[Path] = field(default_factory=list)
     """Copied weights that lie beside a quantized model, such as those of an adapter."""
     cautions: list[str] = field(default_factory=list)
-    scheme: Scheme | None = None
-    """What the weights are quantized to, once it has been fitted to the model."""
+    schemes: dict[str, str] = field(default_factory=dict)
+    """If the model is quantized, the name of each scheme and a phrase that describes it."""
 
     @property
     def input_tensors(self) -> list[StoredTensor]:
@@ -69,21 +79,27 @@ class Contents:
     def steps(self) -> list[ConversionStep]:
         return [step for file in self.converted.values() for step in file.steps]
 
+    def size(self) -> int:
+        """Of all the output's files."""
+        texts = (len(piece.encode()) for pieces in self.rewritten.values() for piece in pieces())
+        copies = (path.stat().st_size for path in self.copied.values())
+        return sum(chain(texts, copies, (file.size() for file in self.converted.values())))
+
     @property
     def bytes_to_read(self) -> int:
         copies = sum(path.stat().st_size for path in self.copied.values())
         return copies + sum(step.bytes_to_read for step in self.steps)
 
 
-def file_contents(path: Path, settings: Settings | QuantizeSettings) -> Contents:
+def file_contents(path: Path, recipe: Recipe) -> Contents:
     """The plan for a file that is converted on its own."""
     source = read_weights(path)
-    if isinstance(settings, QuantizeSettings):
+    if not is_type(recipe.to):
         raise ValueError(
-            f"--to {settings.scheme} writes a model with its config.json, so it needs the model's "
+            f"--to {recipe.to} writes a model with its config.json, so it needs the model's "
             f"folder, not the file {path}"
         )
-    converted = plan_model({Path(): source}, settings)
+    converted = plan_model({Path(): source}, recipe)
     if is_one_of_several_shards(path.name):
         steps = converted[Path()].steps
         alone = [step.sources[0] for step in steps if len(step.sources) == 1 and not step.note]
@@ -93,7 +109,7 @@ def file_contents(path: Path, settings: Settings | QuantizeSettings) -> Contents
 
 def plan_model(
     shards: Mapping[Path, Weights],
-    settings: Settings,
+    recipe: Recipe,
     formats: Sequence[WeightFormat] = (),
     stated: Format | None = None,
 ) -> dict[Path, NewFile]:
@@ -102,13 +118,19 @@ def plan_model(
     `formats` are the ways in which its config says that it is quantized, and `stated` is
     the type that it names.
     """
-    for file in shards.values():
-        if settings.to.name not in file.floats:
+    for name in recipe.to, *(rule.to for rule in recipe.rules):
+        if not is_type(name):
             raise ValueError(
-                f"{file.path}: a {file.suffix} file cannot hold {settings.to}; "
-                f"choose from {', '.join(file.floats)}"
+                f"--to {recipe.to} casts, so no --scheme can be {name}; give a scheme as --to, and "
+                "leave the other tensors as they are with --keep"
             )
-    return new_files(shards, _steps(list(shards.values()), settings, formats, stated))
+        for file in shards.values():
+            if name not in file.floats:
+                raise ValueError(
+                    f"{file.path}: a {file.suffix} file cannot hold {name}; "
+                    f"choose from {', '.join(file.floats)}"
+                )
+    return new_files(shards, _steps(list(shards.values()), recipe, formats, stated))
 
 
 def new_files(
@@ -126,7 +148,7 @@ def new_files(
 
 def _steps(
     files: Sequence[Weights],
-    settings: Settings,
+    recipe: Recipe,
     formats: Sequence[WeightFormat],
     stated: Format | None,
 ) -> list[ConversionStep]:
@@ -134,10 +156,10 @@ def _steps(
     tensors = [tensor for file in files for tensor in file.tensors]
     if any(isinstance(file, Npy) for file in files):
         # Its one array is named after the file, so the name says nothing of a layout.
-        return [plain_step(tensor, settings, False) for tensor in tensors]
-    steps, rest = decoding_steps(files, formats, settings)
+        return [plain_step(tensor, recipe) for tensor in tensors]
+    steps, rest = decoding_steps(files, formats, recipe)
     is_narrow = (not stated or stated.size <= 2) if steps else _is_narrow(rest, stated)
-    return steps + [plain_step(tensor, settings, is_narrow) for tensor in rest]
+    return steps + [plain_step(tensor, recipe, is_narrow) for tensor in rest]
 
 
 def _is_narrow(tensors: Sequence[StoredTensor], stated: Format | None) -> bool:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from lanewise.convert import names
+from lanewise.convert.assigning import plan_quantization
 from lanewise.convert.config import ModelConfig, ShardIndex, json_text, listed_shards, stated_type
 from lanewise.convert.files import Contents, new_files, plan_model
 from lanewise.convert.layouts import already_quantized
 from lanewise.convert.listing import list_model
-from lanewise.convert.quantizing import plan_quantization
-from lanewise.convert.settings import QuantizeSettings, Settings
+from lanewise.convert.recipe import Recipe, is_type
 from lanewise.convert.weights import Weights, read_weights
-from lanewise.formats import Format
+from lanewise.formats import FORMATS, Format
 
 _QUANTIZATION_FILES = (
     "quantize_config.json",
@@ -26,12 +27,12 @@ _QUANTIZATION_FILES = (
 )
 
 
-def folder_contents(root: Path, settings: Settings | QuantizeSettings) -> Contents:
+def folder_contents(root: Path, recipe: Recipe) -> Contents:
     paths, private, outside = list_model(root)
     contents = Contents(inputs=[root, *(root / path for path in paths)])
     contents.left_out, contents.outside = private, outside
-    if isinstance(settings, Settings):
-        misnamed = names.misnamed_folders(root, paths, settings.to)
+    if is_type(recipe.to):
+        misnamed = names.misnamed_folders(root, paths, FORMATS[recipe.to])
         paths = [path for path in paths if misnamed.isdisjoint(path.parents)]
         contents.left_out += misnamed
     weights = set(filter(names.is_weights, paths))
@@ -55,10 +56,7 @@ def folder_contents(root: Path, settings: Settings | QuantizeSettings) -> Conten
             raise already_quantized(root, f"it has {path}")
         else:
             contents.copied[path] = root / path
-    if isinstance(settings, QuantizeSettings):
-        _plan_quantization(root, model_files, settings, contents)
-    else:
-        _plan_casts(root, model_files, settings, contents)
+    (_plan_casts if is_type(recipe.to) else _plan_quantization)(root, model_files, recipe, contents)
     for path in contents.rewritten:
         contents.copied.pop(path, None)
     contents.left_out.sort()
@@ -92,29 +90,27 @@ class _ModelFiles:
         for index in self._indexes:
             new_paths = [new_names[shard] for shard in index.shards]
             files = {path: contents.converted[path] for path in new_paths}
-            contents.rewritten[new_names[index.path]] = index.rewritten(files)
+            contents.rewritten[new_names[index.path]] = partial(index.rewritten, files)
         contents.left_out += [path for path in self._paths if path not in new_names]
         contents.renamed = {old: new for old, new in new_names.items() if old != new}
 
 
-def _plan_casts(root: Path, paths: list[Path], settings: Settings, contents: Contents) -> None:
-    configs = {}
+def _plan_casts(root: Path, paths: list[Path], recipe: Recipe, contents: Contents) -> None:
+    to, configs = FORMATS[recipe.to], {}
     for path in sorted({path.with_name("config.json") for path in paths if names.is_weights(path)}):
         if path in contents.copied:
             config = ModelConfig(root, path)
             configs[path.parent] = config.weight_formats(), stated_type(config.document)
-            if text := config.for_type(settings.to):
-                contents.rewritten[path] = [text]
-    files = _ModelFiles(root, paths, settings.to)
+            if text := config.for_type(to):
+                contents.rewritten[path] = partial(text.splitlines, True)
+    files = _ModelFiles(root, paths, to)
     for shards in files.models:
         formats, stated = configs.get(min(shards).parent, ([], None))
-        contents.converted |= plan_model(shards, settings, formats, stated)
+        contents.converted |= plan_model(shards, recipe, formats, stated)
     files.finish(contents)
 
 
-def _plan_quantization(
-    root: Path, paths: list[Path], settings: QuantizeSettings, contents: Contents
-) -> None:
+def _plan_quantization(root: Path, paths: list[Path], recipe: Recipe, contents: Contents) -> None:
     """Quantizes the model that the top config.json describes. Other weights stay as they are."""
     config_path = Path("config.json")
     if config_path not in contents.copied:
@@ -133,10 +129,10 @@ def _plan_quantization(
             "shards that model.safetensors.index.json lists"
         )
     (shards,) = files.models
-    plan = plan_quantization(root, list(shards.values()), config.document, settings)
-    contents.converted, contents.scheme = new_files(shards, plan.steps), plan.scheme
-    contents.cautions = plan.cautions
-    contents.rewritten[config_path] = [json_text(plan.config)]
+    plan = plan_quantization(root, list(shards.values()), config.document, recipe)
+    contents.converted, contents.cautions = new_files(shards, plan.steps), plan.cautions
+    contents.schemes = plan.schemes
+    contents.rewritten[config_path] = partial(json_text(plan.config).splitlines, True)
     files.finish(contents)
     for path in sorted(set(paths) - set(own)):
         if names.is_second_copy(path):

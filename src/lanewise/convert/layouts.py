@@ -19,14 +19,14 @@ import numpy as np
 from lanewise.convert import compressed
 from lanewise.convert.decoding import CodedWeight, DecodeExpertsStep, DecodeStep, WidenStep
 from lanewise.convert.losses import PART_VALUES
-from lanewise.convert.settings import Settings
+from lanewise.convert.recipe import Recipe
 from lanewise.convert.steps import ConversionStep, DropStep
 from lanewise.convert.weights import StoredTensor, Weights, brief, json_object, shared
 from lanewise.schemes import E8M0, SCALE_TYPES, SCHEMES, Scheme
 
 Block = tuple[int | None, ...] | None
 
-_FORMATS = {*compressed.FORMAT_NAMES.values(), compressed.PLAIN_INTEGERS, "naive-quantized"}
+_FORMATS = {*compressed.FORMAT_NAMES.values(), "int-quantized", "naive-quantized"}
 _FORMATS |= {"mixed-precision", "dense"}
 _SCALES = ("weight_scale", "weight_scale_inv")
 _ACTIVATION_PARAMETERS = {
@@ -123,13 +123,13 @@ def _extents(block: Any, rank: int) -> Block:
 
 
 def decoding_steps(
-    files: Sequence[Weights], formats: Sequence[WeightFormat], settings: Settings
+    files: Sequence[Weights], formats: Sequence[WeightFormat], recipe: Recipe
 ) -> tuple[list[ConversionStep], list[StoredTensor]]:
     """The steps that decode a model's quantized weights, and the tensors that are left."""
     tensors = [tensor for file in files for tensor in file.tensors]
-    decoding = _checkpoint_steps(tensors, formats, settings)
+    decoding = _checkpoint_steps(tensors, formats, recipe)
     rest = _not_taken(tensors, decoding)
-    widening = widening_steps(files, rest, settings)
+    widening = widening_steps(files, rest, recipe)
     rest = _not_taken(rest, widening)
     steps = decoding + widening
     # A weight that is decoded is judged again, in case it has a second kind of scale.
@@ -148,29 +148,29 @@ def _not_taken(tensors: list[StoredTensor], steps: Sequence[ConversionStep]) -> 
 
 
 def _checkpoint_steps(
-    tensors: Sequence[StoredTensor], formats: Sequence[WeightFormat], settings: Settings
+    tensors: Sequence[StoredTensor], formats: Sequence[WeightFormat], recipe: Recipe
 ) -> list[ConversionStep]:
     """Steps that decode a model's quantized weights and drop what only they had a use for."""
-    steps = list(_expert_steps(tensors, settings))
+    steps = list(_expert_steps(tensors, recipe))
     if formats:
         layers: dict[str, dict[str, StoredTensor]] = {}
         for tensor in tensors:
             layer, dot, leaf = tensor.name.rpartition(".")
             layers.setdefault(layer + dot, {})[leaf] = tensor
         for prefix, parts in layers.items():
-            steps += _layer_steps(prefix, parts, formats, settings)
+            steps += _layer_steps(prefix, parts, formats, recipe)
     if steps:
         counts = Counter(tensor.name for tensor in tensors)
         for step in steps:
             if step.results:
-                check_decodable(step.sources, settings)
+                check_decodable(step.sources, recipe)
             if twice := [tensor for tensor in step.sources if counts[tensor.name] > 1]:
                 raise cannot_decode(twice[0], "is stored twice")
     return steps
 
 
 def _layer_steps(
-    prefix: str, parts: dict[str, StoredTensor], formats: Sequence[WeightFormat], settings: Settings
+    prefix: str, parts: dict[str, StoredTensor], formats: Sequence[WeightFormat], recipe: Recipe
 ) -> Iterator[ConversionStep]:
     for leaf in parts.keys() & _ACTIVATION_PARAMETERS:
         yield DropStep(parts[leaf], "it quantized activations")
@@ -194,7 +194,7 @@ def _layer_steps(
             f"{'several' if distinct else 'none'} of the formats in config.json",
         )
     (weight,) = distinct.values()
-    yield DecodeStep(weight, settings.cast)
+    yield DecodeStep(weight, recipe.cast_for(codes))
     if "weight_shape" in parts:
         yield DropStep(parts["weight_shape"], "it held the shape")
     if "weight_zero_point" in parts and not weight.zero_points:
@@ -260,7 +260,7 @@ def _stored_shape(tensor: StoredTensor | None) -> tuple[int, ...]:
     return tuple(np.fromfile(tensor.path, tensor.type, 2, offset=tensor.start).tolist())
 
 
-def _expert_steps(tensors: Sequence[StoredTensor], settings: Settings) -> Iterator[ConversionStep]:
+def _expert_steps(tensors: Sequence[StoredTensor], recipe: Recipe) -> Iterator[ConversionStep]:
     by_name = {tensor.name: tensor for tensor in tensors if tensor.name.endswith("scales")}
     for blocks in tensors:
         if not blocks.name.endswith(("_blocks", ".blocks")):
@@ -277,12 +277,12 @@ def _expert_steps(tensors: Sequence[StoredTensor], settings: Settings) -> Iterat
         if rows > PART_VALUES or blocks.size // experts > _MAX_EXPERT_BYTES:
             raise cannot_decode(blocks, f"has experts of over 64 MiB or {PART_VALUES:,} rows")
         if blocks.name.endswith("_blocks"):
-            yield DecodeExpertsStep(name, blocks, scales, settings.cast)
+            yield DecodeExpertsStep(name, blocks, scales, recipe.cast_for(blocks))
         else:
             # The publisher's own layout, with a dot, is not transposed.
             width = 32 * blocks.shape[2]
             weight = CodedWeight(name, (experts * rows, width), SCHEMES["mxfp4"], blocks, scales)
-            yield DecodeStep(weight, settings.cast, (experts, rows, width))
+            yield DecodeStep(weight, recipe.cast_for(blocks), (experts, rows, width))
 
 
 # Despite its name, weight_scale_inv is a multiplier too.
@@ -296,7 +296,7 @@ _LAYER_MARK_BYTES = 1 << 16
 
 
 def widening_steps(
-    files: Sequence[Weights], tensors: Sequence[StoredTensor], settings: Settings
+    files: Sequence[Weights], tensors: Sequence[StoredTensor], recipe: Recipe
 ) -> list[ConversionStep]:
     """Steps that widen a model's scaled weights and drop what only they had a use for."""
     by_name = {tensor.name: tensor for tensor in tensors}
@@ -317,8 +317,8 @@ def widening_steps(
             continue
         if len(scales) > 1 or counts[weight.name] > 1 or counts[scales[0].name] > 1:
             raise cannot_decode(weight, "has more than one scale, or is stored twice")
-        _check_pair(weight, scales[0], settings)
-        steps.append(WidenStep(weight, scales[0], settings.cast))
+        _check_pair(weight, scales[0], recipe)
+        steps.append(WidenStep(weight, scales[0], recipe.cast_for(weight)))
         unused = [by_name[layer + name] for name in _INPUT_SCALES if layer + name in by_name]
         steps += [DropStep(tensor, "it scaled float8 inputs") for tensor in unused]
     return steps + [DropStep(mark, "it marked scaled float8") for mark in marks]
@@ -347,7 +347,7 @@ def _split(tensor: StoredTensor) -> tuple[str, str]:
     return layer + dot, leaf
 
 
-def _check_pair(weight: StoredTensor, scale: StoredTensor, settings: Settings) -> None:
+def _check_pair(weight: StoredTensor, scale: StoredTensor, recipe: Recipe) -> None:
     rank = len(weight.shape)
     by_row = rank > 1 and weight.size > 0 and scale.shape == (weight.shape[0], *[1] * (rank - 1))
     if not scale.float_format or not (math.prod(scale.shape) == 1 or by_row):
@@ -356,7 +356,7 @@ def _check_pair(weight: StoredTensor, scale: StoredTensor, settings: Settings) -
             f"is {scale.type} of shape {scale.shape}; without a config.json that describes "
             "it, Lanewise reads only one float scale for a tensor or for each of its rows",
         )
-    check_decodable((weight, scale), settings)
+    check_decodable((weight, scale), recipe)
 
 
 def _check_layers(file: Weights) -> None:
@@ -426,12 +426,12 @@ def cannot_decode(tensor: StoredTensor, fault: str) -> ValueError:
     return ValueError(f"{tensor.path} is already quantized, and {brief(tensor.name)} {fault}")
 
 
-def check_decodable(parts: Sequence[StoredTensor], settings: Settings) -> None:
-    """Refuses settings that would part a weight, which comes first, from its scales."""
-    if settings.to.size == 1:
+def check_decodable(parts: Sequence[StoredTensor], recipe: Recipe) -> None:
+    """Refuses recipe that would part a weight, which comes first, from its scales."""
+    if recipe.cast_for(parts[0]).to.size == 1:
         fault = "has a scale, which a cast to 8 bits would lose; choose a wider type"
         raise cannot_decode(parts[0], fault)
-    if any(map(settings.keeps, parts)):
+    if any(map(recipe.keeps, parts)):
         raise cannot_decode(parts[0], "must be decoded with its scale, so --keep may match neither")
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.convert.settings import CastOptions
+from lanewise.convert.recipe import CastOptions
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Reduce

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lanewise.convert.settings import SHORT_NAMES
+from lanewise.convert.recipe import SHORT_NAMES
 from lanewise.formats import Format
 
 _INDEX = re.compile(r".*\.safetensors(\.\w+)?\.index(\.\w+)?\.json")

@@ -1,27 +1,22 @@
-"""Quantizing a model: the choice of a scheme that fits it, and the step for each weight."""
+"""The step that quantizes a weight, a band of rows at a time, and measures the error of that."""
 
 from __future__ import annotations
 
 import math
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.convert import compressed, layouts, loaders
+from lanewise.convert import compressed
 from lanewise.convert.compressed import LayerTensors
-from lanewise.convert.config import with_type
-from lanewise.convert.layers import QUANTIZABLE_TYPES, LayerChoice, fused_layer_of
 from lanewise.convert.losses import Losses
-from lanewise.convert.settings import QuantizeSettings
-from lanewise.convert.steps import ConversionStep, CopyStep, Job, Reader, ResultBytes, bytes_of
-from lanewise.convert.weights import StoredTensor, Weights, brief
+from lanewise.convert.steps import ConversionStep, Job, Reader, ResultBytes, bytes_of
+from lanewise.convert.weights import StoredTensor, brief, shared
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.descriptions import Description, Reduce
 from lanewise.kernels.floats import decode
@@ -95,7 +90,7 @@ class BandQuantizer:
     """
 
     def __init__(
-        self, reader: Reader, shape: tuple[int, int], source: Format, scheme: Scheme
+        self, reader: Reader, shape: tuple[int, int], source: Format, scheme: Scheme, search: bool
     ) -> None:
         self._source = source
         self.values = reader.array("input", shape, source)
@@ -107,16 +102,22 @@ class BandQuantizer:
         self._greatest = np.zeros((), np.float32)
 
         parts, given = [self.codes, self.scales], [self.values]
-        shared = None
+        given_scale = self.zero_points = None
+        if not scheme.symmetric:
+            self.zero_points = reader.array("zero points", self.scales.shape, FORMATS["int8"])
+            parts.append(self.zero_points)
         if scheme.has_global_scale:
-            shared = _layout_of(self.global_scale)
+            given_scale = _layout_of(self.global_scale)
             parts.append(np.ones((), np.float32))
             given.append(self.global_scale)
-        encoding = describe_quantize(_layout_of(self.values), global_scale=shared, scheme=scheme)
+        encoding = describe_quantize(
+            _layout_of(self.values), global_scale=given_scale, scheme=scheme, search=search
+        )
         decoding = describe_dequantize(
             _layout_of(self.codes),
             _layout_of(self.scales),
-            global_scale=shared,
+            zero_points=None if self.zero_points is None else _layout_of(self.zero_points),
+            global_scale=given_scale,
             scheme=scheme,
             padded=False,
             dtype="float32",
@@ -173,7 +174,6 @@ def _bound(
     return partial(program.run, sources, results, (), fresh=True)
 
 
-_INT4_GROUP_SIZES = (128, 64, 32, 16)
 # The greatest element of NVFP4 times its greatest block scale.
 _NVFP4_RANGE = 6 * 448
 _FLOAT32_MAX = FORMATS["float32"].max_value
@@ -211,17 +211,19 @@ class QuantizeStep(ConversionStep):
     def __init__(
         self,
         weight: StoredTensor,
+        name: str,
         scheme: Scheme,
-        format_name: str,
+        search: bool,
         global_scale: SharedScale | None,
     ) -> None:
-        self._scheme, self._global_scale = scheme, global_scale
-        self._stored = stored = LayerTensors.of(weight, scheme, format_name)
+        self.to, self._scheme, self._search = name, scheme, search
+        self._global_scale = global_scale
+        self._stored = LayerTensors.of(weight, scheme)
+        self.results = tuple(filter(None, self._stored))
         self.sources = (weight,)
-        self.results = [each for each in (stored.codes, stored.scales, stored.extra) if each]
         rows, width = weight.shape
-        self._block_rows = scheme.block_shape(weight.shape)[0]
-        self.parts = range(0, rows, compressed.band_rows(width, self._block_rows))
+        multiple = compressed.row_multiple(scheme, weight.shape)
+        self.parts = shared(range(0, rows, compressed.band_rows(width, multiple)))
         # Each value is held as it was read, as a code, and decoded to float32.
         self.memory = min(self.parts.step, rows) * width * (FORMATS[weight.type].size + 1 + 4)
 
@@ -234,7 +236,7 @@ class QuantizeStep(ConversionStep):
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (weight,), scheme, stored = self.sources, self._scheme, self._stored
-        band = _read_band(reader, weight, scheme, start, self.parts.step)
+        band = _read_band(reader, weight, scheme, start, self.parts.step, self._search)
         if self._global_scale:
             band.global_scale[()] = self._global_scale.value
         losses.squared_error, losses.squared_values = band.quantize()
@@ -248,18 +250,29 @@ class QuantizeStep(ConversionStep):
         if padding := row_bytes - codes.shape[1]:
             codes = np.pad(codes, ((0, 0), (0, padding)))  # A packed row is whole int32.
         yield ResultBytes(stored.codes.name, start * row_bytes, bytes_of(codes))
-        scales_offset = (start // self._block_rows) * scales[0].nbytes
+        scales_offset = (start // scheme.block_shape(weight.shape)[0]) * scales[0].nbytes
         yield ResultBytes(stored.scales.name, scales_offset, bytes_of(scales))
+        if stored.zero_points and band.zero_points is not None:
+            words = compressed.pack_zero_points(band.zero_points, scheme.bits)
+            offset = compressed.packed_words(start, scheme.bits) * words[0].nbytes
+            yield ResultBytes(stored.zero_points.name, offset, bytes_of(words))
         if stored.extra and start == 0:
             extra = band.global_scale if self._global_scale else np.array(weight.shape, np.int64)
             yield ResultBytes(stored.extra.name, 0, bytes_of(extra))
 
 
 def _read_band(
-    reader: Reader, weight: StoredTensor, scheme: Scheme, start: int, rows: int
+    reader: Reader,
+    weight: StoredTensor,
+    scheme: Scheme,
+    start: int,
+    rows: int,
+    search: bool = False,
 ) -> BandQuantizer:
     (height, width), source = weight.shape, FORMATS[weight.type]
-    band = reader.prepared(BandQuantizer, (min(rows, height - start), width), source, scheme)
+    band = reader.prepared(
+        BandQuantizer, (min(rows, height - start), width), source, scheme, search
+    )
     reader.part(weight, start * width * source.size, bytes_of(band.values))
     return band
 
@@ -271,89 +284,3 @@ def _not_finite(weight: StoredTensor, band: NDArray[Any]) -> ValueError:
     return ValueError(
         f"{weight.path}: {brief(weight.name)} {fault}; mend it, or leave it as it is with --keep"
     )
-
-
-@dataclass(frozen=True)
-class QuantizationPlan:
-    scheme: Scheme
-    steps: list[ConversionStep]
-    config: dict[str, Any]
-    """The new config.json."""
-    cautions: list[str]
-
-
-def plan_quantization(
-    root: Path, files: Sequence[Weights], config: dict[str, Any], settings: QuantizeSettings
-) -> QuantizationPlan:
-    tensors = [tensor for file in files for tensor in file.tensors]
-    layouts.refuse_quantized(tensors)
-    for file in files:
-        layouts.refuse_quantized_header(file)
-    loaders.refuse_unloadable_model(root, settings.scheme, config)
-    choice = LayerChoice(config, tensors)
-    reasons = {
-        tensor: "--keep" if settings.keeps(tensor) else choice.reason_to_leave(tensor)
-        for tensor in tensors
-    }
-    linear = [tensor for tensor, reason in reasons.items() if not reason]
-    scheme = _fitted_scheme(settings.scheme, linear, config)
-    reasons |= {weight: _misfit(weight, scheme) for weight in linear}
-    weights = [weight for weight in linear if not reasons[weight]]
-    if not weights:
-        counts = Counter(reason for tensor, reason in reasons.items() if len(tensor.shape) > 1)
-        why = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items())
-        raise ValueError(f"{root} has no linear weight to quantize; its matrices: {why or 'none'}")
-
-    left = {tensor: reason for tensor, reason in reasons.items() if reason}
-    loaders.refuse_unloadable_experts(settings.scheme, weights, left)
-    steps: list[ConversionStep] = [CopyStep(tensor, reason) for tensor, reason in left.items()]
-    format_name = compressed.FORMAT_NAMES[settings.scheme]
-    if settings.scheme == "int8" and not loaders.takes_packed_weights(config):
-        format_name = compressed.PLAIN_INTEGERS
-    global_scales: dict[str, SharedScale] = defaultdict(SharedScale)
-    for weight in weights:
-        shared = global_scales[fused_layer_of(weight)] if scheme.has_global_scale else None
-        if shared:
-            shared.weights.append(weight)
-        steps.append(QuantizeStep(weight, scheme, format_name, shared))
-
-    cautions = list(loaders.cautions(settings.scheme, config))
-    if loaders.needs_bfloat16(scheme) and _compute_type(weights, config) != "bfloat16":
-        config = with_type(config, FORMATS["bfloat16"])
-        cautions.append(
-            f"config.json now says bfloat16, the only type in which transformers runs "
-            f"{settings.scheme}."
-        )
-    ignore = choice.ignore_list(list(left), weights)
-    described = compressed.quantization_config(scheme, format_name, ignore)
-    return QuantizationPlan(scheme, steps, config | {"quantization_config": described}, cautions)
-
-
-def _compute_type(weights: Sequence[StoredTensor], config: dict[str, Any]) -> str:
-    """The type that a loader will compute in, and round the scales to."""
-    stated = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
-    [(commonest, _)] = Counter(weight.type for weight in weights).most_common(1)
-    return stated if stated in QUANTIZABLE_TYPES else commonest
-
-
-def _fitted_scheme(name: str, weights: Sequence[StoredTensor], config: dict[str, Any]) -> Scheme:
-    """The named scheme, with scales of the model's type and groups that divide its widths."""
-    scheme = SCHEMES[name]
-    if scheme.scale_dtype == "float32" and weights:
-        scheme = replace(scheme, scale_dtype=_compute_type(weights, config))
-    if name == "int4":
-        # Of the sizes that fit the most weights, `max` gives the first, which is the largest.
-        widths = [weight.shape[1] for weight in weights]
-        size = max(_INT4_GROUP_SIZES, key=lambda size: sum(width % size == 0 for width in widths))
-        scheme = replace(scheme, block=(size,))
-    return scheme
-
-
-def _misfit(weight: StoredTensor, scheme: Scheme) -> str | None:
-    """Why the scheme cannot hold a weight. Loaders take partial tiles, but no partial group."""
-    (block_rows, block_width), width = scheme.block_shape(weight.shape), weight.shape[1]
-    if block_rows == 1 and width % block_width:
-        return f"its width is not a multiple of {block_width}"
-    if min(block_rows, weight.shape[0]) * width > compressed.MAX_BAND_VALUES:
-        return f"it is over {compressed.MAX_BAND_VALUES // block_rows:,} wide"
-    return None

@@ -1,155 +1,246 @@
-"""What a conversion did, as text."""
+"""What a conversion did or would do, as text and as JSON."""
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
-from lanewise.convert.conversion import Conversion, StepOutcome
+from lanewise.convert.conversion import Conversion
 from lanewise.convert.decoding import DecodeExpertsStep, DecodeStep, WidenStep
 from lanewise.convert.losses import Losses
-from lanewise.convert.settings import Settings
-from lanewise.formats import Format
+from lanewise.convert.recipe import is_type
+from lanewise.convert.steps import ConversionStep
+from lanewise.formats import FORMATS
 from lanewise.outputs.folder import OutputFolder
 from lanewise.outputs.text import printable
-from lanewise.schemes import Scheme
+
+FORMAT_VERSION = 1
 
 _WIDEST_COLUMN = 72
 _CAST_HEADING = "overflowed  became zero  largest error"
 _QUANTIZATION_HEADING = "relative error      saved"
+_DRY_RUN_HEADING = "becomes              size"
+_FILE_LABELS = {
+    "updated": "Updated",
+    "renamed": "Renamed",
+    "uncast": "Copied but not cast, as there is no .safetensors file beside it",
+    "unquantized": "Copied but not quantized",
+    "copied": "Copied",
+    "left_out": "Left out",
+    "outside": "Left out, as links that lead out of the model",
+    "deleted": "Deleted from the old output",
+}
 
 
 def table(conversion: Conversion) -> Iterator[str]:
     """A line for each step, under the name of its file if there are several."""
-    outcomes = conversion.outcomes
-    heading = "tensor", "type", "shape"
+    contents, heading = conversion.contents, ("tensor", "type", "shape")
     widths = list(map(len, heading))
-    for columns in map(_columns, outcomes):
-        widths = [
-            min(max(pair), _WIDEST_COLUMN) for pair in zip(widths, map(len, columns), strict=True)
-        ]
+    for columns in map(_columns, contents.steps):
+        widths = list(map(max, widths, map(len, columns)))
+    widths = [min(width, _WIDEST_COLUMN) for width in widths]
 
     def line(columns: tuple[str, ...], rest: str) -> str:
         return "  ".join([*map(str.ljust, columns, widths), rest])
 
-    is_cast = conversion.contents.scheme is None
-    cells = _cast_cells if is_cast else _quantization_cells
-    yield line(heading, _CAST_HEADING if is_cast else _QUANTIZATION_HEADING)
-    for file, within in groupby(outcomes, lambda outcome: outcome.file):
-        if len(conversion.contents.converted) > 1:
-            yield f"{file}:"
-        for outcome in sorted(within, key=lambda outcome: outcome.step.sources[0].name):
-            yield line(_columns(outcome), outcome.step.note or cells(outcome))
+    results = _QUANTIZATION_HEADING if contents.schemes else _CAST_HEADING
+    yield line(heading, results if conversion.has_run else _DRY_RUN_HEADING)
+    for path, file in contents.converted.items():
+        if len(contents.converted) > 1:
+            yield f"{path}:"
+        for step in sorted(file.steps, key=lambda step: step.sources[0].name):
+            yield line(_columns(step), step.note or _cells(conversion, step))
+
+
+def _columns(step: ConversionStep) -> tuple[str, str, str]:
+    tensor = step.sources[0]
+    return printable(tensor.name), tensor.type, "x".join(map(str, tensor.shape)) or "scalar"
+
+
+def _cells(conversion: Conversion, step: ConversionStep) -> str:
+    if not conversion.has_run:
+        return f"{step.to:14}  {decimal(_new_size(step)):>9}"
+    losses = conversion.losses[step]
+    exception = f"  {step.to}" if step.to != conversion.recipe.to else ""
+    if not is_type(step.to):
+        saved = step.sources[0].size - _new_size(step)
+        return f"{losses.relative_error:>14.3g}  {decimal(saved):>9}{exception}"
+    if conversion.contents.schemes:
+        return f"cast to {step.to}"
+    return (
+        f"{losses.overflowed:>10,}  {losses.zeroed:>11,}  {losses.largest_error:>13.3g}{exception}"
+    )
 
 
 def refusal(conversion: Conversion) -> Iterator[str]:
-    assert isinstance(conversion.settings, Settings)
-    to = conversion.settings.to
-    counts = [each.losses.overflowed for each in conversion.outcomes if each.losses.overflowed]
-    if counts and not conversion.settings.saturate:
+    overflowing = [step for step, losses in conversion.losses.items() if losses.overflowed]
+    if overflowing and not conversion.recipe.saturate:
+        to, count = FORMATS[overflowing[0].to], _total(conversion, overflowing).overflowed
         yield (
-            f"Nothing was written: {_counted(sum(counts), 'value')} in "
-            f"{_counted(len(counts), 'tensor')} would overflow {to}, which ends at "
+            f"Nothing was written: {_counted(count, 'value')} in "
+            f"{_counted(len(overflowing), 'tensor')} would overflow {to}, which ends at "
             f"±{to.max_value:g}. Clamp with --saturate, or leave tensors as they are with --keep."
         )
-    if small := list(filter(conversion.underflows, conversion.outcomes)):
+    if small := list(filter(conversion.underflows, conversion.losses)):
+        to = FORMATS[small[0].to]
         better = "Scale them with --to fp8" if to.size == 1 else "Choose a type of greater range"
         yield (
             f"Nothing was written: {_counted(len(small), 'tensor')}, such as "
-            f"{small[0].step.sources[0].name}, would be lost in {to}, which has nothing between 0 "
+            f"{small[0].sources[0].name}, would be lost in {to}, which has nothing between 0 "
             f"and {to.min_subnormal:.3g}. {better}, leave them as they are with --keep, or accept "
             "the loss with --allow-underflow."
         )
 
 
 def summary(conversion: Conversion) -> Iterator[str]:
-    contents, settings, output = conversion.contents, conversion.settings, conversion.output
-    if isinstance(settings, Settings):
-        yield from _cast_summary(conversion.outcomes, settings.to)
-    elif contents.scheme:
-        yield from _quantization_summary(conversion.outcomes, settings.scheme, contents.scheme)
-    lists: dict[str, Sequence[object]] = {
-        "Updated": sorted(contents.rewritten),
-        "Renamed": [f"{old} to {new}" for old, new in contents.renamed.items()],
-        "Copied but not cast, as there is no .safetensors file beside it": contents.uncast,
-        "Copied but not quantized": contents.unquantized,
-        "Copied": sorted(contents.copied.keys() - {*contents.uncast, *contents.unquantized}),
-        "Left out": contents.left_out,
-        "Left out, as links that lead out of the model": contents.outside,
-        "Deleted from the old output": output.deleted if isinstance(output, OutputFolder) else [],
-    }
-    for label, paths in lists.items():
+    contents = conversion.contents
+    yield from (_quantization_summary if contents.schemes else _cast_summary)(conversion)
+    for key, paths in _files(conversion).items():
         if paths:
-            yield f"{label}: {', '.join(map(str, paths))}"
-    before = sum(tensor.size for tensor in contents.input_tensors)
-    after = sum(file.data_size for file in contents.converted.values())
-    saving = f", which saves {1 - after / before:.0%}" if contents.scheme else ""
-    yield f"Wrote {conversion.out}: {decimal(after)} of tensors, from {decimal(before)}{saving}."
+            yield f"{_FILE_LABELS[key]}: {', '.join(paths)}"
+    before, after = _tensor_bytes(conversion)
+    sizes = f"{decimal(after)} of tensors, from {decimal(before)}"
+    if contents.schemes:
+        sizes += f", which saves {1 - after / before:.0%}"
+    if conversion.has_run:
+        yield f"Wrote {conversion.out}: {sizes}."
+    else:
+        yield f"Would write {conversion.out}: {sizes}; {contents.size():,} bytes in all."
     for caution in contents.cautions:
         yield f"Caution: {caution}"
 
 
-def _cast_summary(outcomes: Sequence[StepOutcome], to: Format) -> Iterator[str]:
-    steps = [outcome.step for outcome in outcomes]
-    changed = [outcome for outcome in outcomes if not outcome.step.note]
+def _cast_summary(conversion: Conversion) -> Iterator[str]:
+    steps, to = conversion.contents.steps, conversion.recipe.to
     kept = sum(len(step.results) for step in steps if step.note)
-    total = _total(changed)
+    counts = Counter(step.to for step in steps if step.to) or {to: 0}
+    casts = ", ".join(f"{_counted(count, 'tensor')} to {name}" for name, count in counts.items())
+    if not conversion.has_run:
+        yield f"Would cast {casts} and keep {kept:,}."
+        return
+    total = _total(conversion, conversion.losses)
     yield (
-        f"Cast {_counted(len(changed), 'tensor')} to {to} and kept {kept:,}: "
+        f"Cast {casts} and kept {kept:,}: "
         f"{total.overflowed:,} overflowed{' and were clamped' if total.overflowed else ''}, "
         f"{total.zeroed:,} became zero, and the largest error is {total.largest_error:.3g}."
     )
     decoders = (DecodeStep, DecodeExpertsStep, WidenStep)
     if decoded := sum(type(step) in decoders for step in steps):
         yield f"Applied the scales of {_counted(decoded, 'quantized tensor')}."
-    if to.size == 1:
+    if FORMATS[to].size == 1:
         yield "This is a plain cast with no scales. Tensors of fewer than 2 dimensions are kept."
 
 
-def _quantization_summary(
-    outcomes: Sequence[StepOutcome], name: str, scheme: Scheme
-) -> Iterator[str]:
-    changed = [outcome for outcome in outcomes if not outcome.step.note]
-    worst = max(changed, key=lambda outcome: outcome.losses.relative_error)
-    block = "row" if scheme.block == (None,) else "x".join(map(str, scheme.block or ())) + " values"
-    yield (
-        f"Quantized {_counted(len(changed), 'tensor')} to {name}, with one {scheme.scale_dtype} "
-        f"scale for each {block}."
-    )
-    yield (
-        f"The relative error is {_total(changed).relative_error:.3g} in all, and at worst "
-        f"{worst.losses.relative_error:.3g}, in {worst.step.sources[0].name}."
-    )
-    notes = Counter(outcome.step.note for outcome in outcomes if outcome.step.note)
+def _quantization_summary(conversion: Conversion) -> Iterator[str]:
+    steps = conversion.contents.steps
+    counts = Counter(step.to for step in steps)
+    verb = "Quantized" if conversion.has_run else "Would quantize"
+    for name, phrase in conversion.contents.schemes.items():
+        yield f"{verb} {_counted(counts[name], 'tensor')} to {name}, {phrase}."
+    if quantized := [step for step in conversion.losses if not is_type(step.to)]:
+        worst = max(quantized, key=lambda step: conversion.losses[step].relative_error)
+        yield (
+            f"The relative error is {_total(conversion, quantized).relative_error:.3g} in all, and "
+            f"at worst {conversion.losses[worst].relative_error:.3g}, in {worst.sources[0].name}."
+        )
+    notes = Counter(step.note for step in steps if step.note)
     reasons = [f"{note.removeprefix('kept: ')} ({count:,})" for note, count in notes.most_common()]
     if reasons:
         yield f"Kept as they are: {', '.join(reasons)}."
 
 
-def _total(outcomes: Sequence[StepOutcome]) -> Losses:
+def as_json(conversion: Conversion) -> Iterator[str]:
+    """In pieces, with a line for each tensor."""
+    contents, recipe = conversion.contents, conversion.recipe
+    before, after = _tensor_bytes(conversion)
+    status = "refused" if conversion.refused else "written" if conversion.has_run else "dry run"
+    document = {
+        "format": "lanewise-convert",
+        "format_version": FORMAT_VERSION,
+        "status": status,
+        "input": conversion.source,
+        "output": conversion.out,
+        "recipe": asdict(recipe) | {"rules": [rule._asdict() for rule in recipe.rules]},
+        "schemes": contents.schemes,
+        "tensor_bytes": before,
+        "new_tensor_bytes": after,
+        "output_bytes": contents.size(),
+        **_measures(conversion, list(conversion.losses)),
+        "files": _files(conversion),
+        "cautions": contents.cautions,
+    }
+    yield json.dumps(document, indent=1, default=str).removesuffix("\n}") + ',\n "tensors": ['
+    separator = ""
+    for path, file in contents.converted.items():
+        for step in file.steps:
+            yield f"{separator}\n  {json.dumps(_record(conversion, step, path))}"
+            separator = ","
+    yield "\n ]\n}\n"
+
+
+def _record(conversion: Conversion, step: ConversionStep, path: Path) -> dict[str, Any]:
+    tensor = step.sources[0]
+    return {
+        "name": tensor.name,
+        "file": path.as_posix() if path.parts else conversion.out.name,
+        "type": tensor.type,
+        "shape": tensor.shape,
+        "bytes": sum(source.size for source in step.sources),
+        "to": step.to or None,
+        "note": step.note,
+        "new_bytes": _new_size(step),
+        **_measures(conversion, [step] if step in conversion.losses else []),
+    }
+
+
+def _measures(conversion: Conversion, steps: Sequence[ConversionStep]) -> dict[str, float]:
+    """What some steps that have run lost together. Casts and schemes are measured differently."""
+    total, measures = _total(conversion, steps), {}
+    if any(not is_type(step.to) for step in steps):
+        measures["relative_error"] = total.relative_error
+    if any(is_type(step.to) for step in steps):
+        measures["overflowed"], measures["became_zero"] = total.overflowed, total.zeroed
+        measures["largest_error"] = total.largest_error
+    return measures
+
+
+def _files(conversion: Conversion) -> dict[str, list[str]]:
+    """The files that are not converted as they stand, under the keys of `_FILE_LABELS`."""
+    contents, output = conversion.contents, conversion.output
+    lists: dict[str, Iterable[object]] = {
+        "updated": sorted(contents.rewritten),
+        "renamed": [f"{old} to {new}" for old, new in contents.renamed.items()],
+        "uncast": contents.uncast,
+        "unquantized": contents.unquantized,
+        "copied": sorted(contents.copied.keys() - {*contents.uncast, *contents.unquantized}),
+        "left_out": contents.left_out,
+        "outside": contents.outside,
+        "deleted": output.deleted if isinstance(output, OutputFolder) else [],
+    }
+    return {key: list(map(str, paths)) for key, paths in lists.items()}
+
+
+def _tensor_bytes(conversion: Conversion) -> tuple[int, int]:
+    contents = conversion.contents
+    before = sum(tensor.size for tensor in contents.input_tensors)
+    return before, sum(file.data_size for file in contents.converted.values())
+
+
+def _new_size(step: ConversionStep) -> int:
+    return sum(tensor.size for tensor in step.results)
+
+
+def _total(conversion: Conversion, steps: Iterable[ConversionStep]) -> Losses:
     total = Losses()
-    for outcome in outcomes:
-        total.add(outcome.losses)
+    for step in steps:
+        total.add(conversion.losses[step])
     return total
-
-
-def _columns(outcome: StepOutcome) -> tuple[str, str, str]:
-    tensor = outcome.step.sources[0]
-    return printable(tensor.name), tensor.type, "x".join(map(str, tensor.shape)) or "scalar"
-
-
-def _cast_cells(outcome: StepOutcome) -> str:
-    losses = outcome.losses
-    return f"{losses.overflowed:>10,}  {losses.zeroed:>11,}  {losses.largest_error:>13.3g}"
-
-
-def _quantization_cells(outcome: StepOutcome) -> str:
-    step = outcome.step
-    saved = step.sources[0].size - sum(tensor.size for tensor in step.results)
-    return f"{outcome.losses.relative_error:>14.3g}  {decimal(saved):>9}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ holds its open files, buffers and kernels.
 from __future__ import annotations
 
 import math
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.convert.losses import PART_VALUES, Caster, Losses
-from lanewise.convert.settings import CastOptions, Settings
+from lanewise.convert.recipe import CastOptions, Recipe
 from lanewise.convert.weights import StoredTensor, Tensor, shared
 from lanewise.formats import FORMATS, Format
 from lanewise.outputs.signals import stop_if_signalled
@@ -126,6 +127,8 @@ class ConversionStep(ABC):
     results: Sequence[Tensor]
     parts: range
     """Where each part of the work starts. Parts run in any order, on any thread."""
+    to = ""
+    """The name of the type or the scheme that it gives, if it changes the values."""
     note: str | None = None
     """What the report says in place of the losses, for a step that changes no value."""
     memory = 0
@@ -160,7 +163,7 @@ class CastStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
         self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
         self.parts = range(0, tensor.size // FORMATS[tensor.type].size, PART_VALUES)
-        self._options = options
+        self.to, self._options = options.to.name, options
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (tensor,) = self.sources
@@ -180,10 +183,41 @@ class DropStep(ConversionStep):
         return iter(())
 
 
-def plain_step(tensor: StoredTensor, settings: Settings, is_model_narrow: bool) -> ConversionStep:
-    """The step for a tensor that means something on its own."""
-    reason = settings.reason_to_keep(tensor, is_model_narrow)
-    return CopyStep(tensor, reason) if reason else CastStep(tensor, settings.cast)
+# These choose the experts, by differences that are small beside their values.
+_ROUTER_BIAS = re.compile(
+    r"(.*[._])?((correction|experts?|balanc\w*|rout(er|ing)\w*|gating)[._](\w+\.)?bias(es)?"
+    r"|gate(\.wg)?[._]bias|e_score_correction)"
+)
+
+
+def plain_step(
+    tensor: StoredTensor, recipe: Recipe, is_model_narrow: bool = False
+) -> ConversionStep:
+    """The step for a tensor that means something on its own, and is to have a float type."""
+    reason = _reason_to_keep(tensor, recipe, is_model_narrow)
+    return CopyStep(tensor, reason) if reason else CastStep(tensor, recipe.cast_for(tensor))
+
+
+def _reason_to_keep(tensor: Tensor, recipe: Recipe, is_model_narrow: bool) -> str | None:
+    source, to = tensor.float_format, recipe.cast_for(tensor).to
+    if not source:
+        return "its type"
+    if recipe.keeps(tensor):
+        return "--keep"
+    if source is to:
+        has_values_to_clamp = recipe.saturate and to.has_infinity
+        return None if has_values_to_clamp else "no change"
+    if recipe.rule_for(tensor):
+        return None
+    if to.size == 1 and len(tensor.shape) < 2:
+        # Biases and norms are small, and 8 bits would ruin them.
+        return "under 2 dimensions"
+    if to.size <= 2 and to.fraction_bits < source.fraction_bits:
+        if _ROUTER_BIAS.fullmatch(tensor.name):
+            return "a router's bias"
+        if is_model_narrow and source.size > 2:
+            return "the model keeps it wide"
+    return None
 
 
 _MEMORY_OF_ALL_THREADS = 112 << 20

@@ -85,7 +85,10 @@ class Weights(ABC):
 
     @abstractmethod
     def write_header(self, tensors: Sequence[Tensor], file: BinaryIO) -> Iterable[int]:
-        """Starts a file like this one, and gives the position of each tensor's bytes in it."""
+        """Starts a file like this one, and gives the position of each tensor's bytes in it.
+
+        One more position may follow, up to which the file is padded.
+        """
 
 
 @lru_cache(maxsize=256)
