@@ -45,18 +45,21 @@ class ProblemDefinition(Definition):
         """How many cases of each check could not be used, by reason."""
         self._progress = progress
         self._references: dict[str, Reference] = {}
-        self._recent: deque[tuple[Call, list[Near]]] = deque(maxlen=2)
+        self._recent: deque[tuple[Sequence[Array], list[Near]]] = deque(maxlen=2)
         self._is_telling = False
 
     def reference(self, sizes: Sizes, seed: int) -> Reference:
         """Raises `NoRule` if it cannot be judged at these sizes."""
         reference = Reference(self.problem, sizes, self.precision, seed)
+        settled = next(iter(self._references.values()), None)
         try:
-            bounds = reference.settle()
+            if settled:
+                reference.run_as(settled.setup)
+            else:
+                self._recent.append((reference.arrays, reference.settle()))
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise NoRule(f"the reference fails on its own inputs: {describe(error)}") from error
         self._references[repr(reference.setup)] = reference
-        self._recent.append((self.call(reference, reference.arrays), bounds))
         if not reference.setup.is_training:
             self.notes["The reference is random in training mode, so both ran after eval()."] = None
         if folded := reference.setup.folding:
@@ -151,7 +154,7 @@ class ProblemDefinition(Definition):
 
     def _bounds(self, call: Call) -> list[Near]:
         for earlier, bounds in self._recent:
-            if list(map(id, earlier.arrays)) == list(map(id, call.arrays)):
+            if list(map(id, earlier)) == list(map(id, call.arrays)):
                 return bounds
         reference = self._reference_of(call)
         if not all(map(values.keeps_structure, reference.inputs, call.arrays)):
@@ -160,7 +163,7 @@ class ProblemDefinition(Definition):
             bounds = reference.bounds(call.arrays)
         except _REFUSALS as error:
             raise ValueError(f"the reference does not take these values: {error}") from error
-        self._recent.append((call, bounds))
+        self._recent.append((call.arrays, bounds))
         return bounds
 
     def _sound(self, call: Call) -> None:

@@ -133,9 +133,7 @@ class Reference:
             bounds = self.bounds(self.arrays)
         except IsRandom:
             # No answer could match dropout's draws, so both sides run as they would in inference.
-            self.model.eval()
-            self._wide.eval()
-            self.setup = replace(self.setup, is_training=False)
+            self.run_as(replace(self.setup, is_training=False))
             bounds = self.bounds(self.arrays)
         tensors = self._loaded(self.model, self.arrays)
         with torch.no_grad(), suppress(NotImplementedError):
@@ -143,6 +141,15 @@ class Reference:
         is_changed = any(each._version for each in tensors)
         self.setup = replace(self.setup, changes_inputs=is_changed)
         return bounds
+
+    def run_as(self, settled: Setup) -> None:
+        """Takes over what `settle` has learned, which holds at any sizes."""
+        self.setup = replace(
+            self.setup, is_training=settled.is_training, changes_inputs=settled.changes_inputs
+        )
+        if not settled.is_training:
+            self.model.eval()
+            self._wide.eval()
 
     def bounds(self, arrays: Sequence[Array], within: Any = None) -> list[Near]:
         """A bound for each output. The reference runs `within` a context that may rewrite it."""
@@ -297,7 +304,7 @@ def variations(problem: Problem, base: Sizes) -> Iterator[Sizes]:
         for length in lengths:
             sizes = {**on, **dict.fromkeys(names, length)}
             outline = _outline(problem, sizes) if length > 0 else None
-            if outline and outline.largest <= max(plain.largest * 2, 4 * _SHRUNK):
+            if outline and outline.largest <= max(plain.largest * 2, 2 * _SHRUNK):
                 shapes = outline.inputs, outline.weights
                 if shapes in seen or outline.largest > SMALL:
                     return None

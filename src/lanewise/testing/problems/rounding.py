@@ -91,4 +91,4 @@ def of_sum(total: Tensor, magnitude: Tensor, count: Tensor, coherence: Tensor, u
     # No partial sum is greater than that of all the terms of one sign.
     greatest = (magnitude + total.abs()).mul_(u / 2)
     chain = count.clamp(max=_LONGEST_CHAIN)
-    return greatest * ((chain + 8) / 9 + (chain * coherence / 8) ** 2).sqrt_()
+    return greatest * ((chain + 2) * UNIFORM**2 + (chain * coherence / 8) ** 2).sqrt_()

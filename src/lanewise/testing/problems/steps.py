@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 
 class NoRule(Exception):
@@ -84,7 +84,12 @@ class Step:
         return self.operator(**{**self.arguments, **changes})
 
     def with_tensors(self, change: Any) -> Step:
-        return replace(self, arguments=tree_map_only(Tensor, change, self.arguments))
+        def changed(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return list(map(changed, value))
+            return change(value) if isinstance(value, Tensor) else value
+
+        return Step(self.operator, {name: changed(each) for name, each in self.arguments.items()})
 
     def widened(self) -> Step:
         """The same call in float64."""
