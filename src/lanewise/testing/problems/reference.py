@@ -272,20 +272,20 @@ def _outline(problem: Problem, sizes: Sizes) -> Outline | None:
 
 def shrunk(problem: Problem) -> Sizes | None:
     """Sizes at which a problem of real size is small, if there are any."""
-    best: tuple[int, Sizes] | None = None
-    for most in (256, 64, 32, 16, 8):
-        for most_batch in (4, most):
-            sizes = {
-                name: limit
-                for name, size in problem.sizes.items()
-                if size > (limit := most_batch if _is_a_count(name) else most)
-            }
-            outline = _outline(problem, sizes)
-            if outline and (best is None or outline.largest < best[0]):
-                best = outline.largest, sizes
-            if best and best[0] <= _SHRUNK:
-                return best[1]
-    return best[1] if best and best[0] <= SMALL else None
+    sizes: dict[str, int] = {}
+    largest = Outline.of(problem).largest
+    for most, most_counted in ((256, 4), (64, 4), (32, 4), (16, 4), (8, 2)):
+        limits = {name: most_counted if _is_a_count(name) else most for name in problem.sizes}
+        cuts = {name: limit for name, limit in limits.items() if problem.sizes[name] > limit}
+        # Sizes may be tied to each other, so they are cut together if they can be, and else singly.
+        evenly = {name: most for name in cuts if problem.sizes[name] > most}
+        for trial in (cuts, evenly, *({name: cuts[name]} for name in cuts)):
+            trial = {n: size for n, size in trial.items() if size < sizes.get(n, size + 1)}
+            if trial and (outline := _outline(problem, sizes | trial)):
+                sizes, largest = sizes | trial, outline.largest
+        if largest <= _SHRUNK:
+            break
+    return sizes if largest <= SMALL else None
 
 
 def _is_a_count(name: str) -> bool:
