@@ -156,6 +156,38 @@ def quantizers():
     yield case(given, weights((5, 333)), np.float32([0.3]), scheme=SCHEMES["fp8"])
 
 
+def instructions():
+    """Each instruction that only some GPUs have, on every 16-bit value and at every tie."""
+    every = np.arange(1 << 16, dtype="uint16")
+    # A tie of any format is a bfloat16 or a float16, or half way between two of them.
+    ties = [every.astype("uint32") << 16 | low for low in (0, 0x1000, 0x3000, 0x8000)]
+    ties.append(every.view("float16").astype("float32").view("uint32"))
+    near = np.concatenate([tie + np.uint32(step % 2**32) for tie in ties for step in (-1, 0, 1)])
+    near = np.append(near, np.float32([65520, -65519.996]).view("uint32")).view("float32")
+    for name in "float16", "bfloat16":
+        x = every.view(FORMATS[name].dtype)
+        yield case(lw.cast, near, dtype=name)
+        yield case(lw.cast, near[::7], dtype=name, rounding="toward_zero")
+        yield case(lw.cast, near[::5], dtype=name, saturate=True)
+        yield case(lw.prelu, x, np.random.default_rng(0).permutation(x))
+    for name in "float16", "bfloat16", "float32":
+        special = np.array([0, -0.0, np.nan, -np.inf, np.inf, 1, -1], FORMATS[name].dtype)
+        x = np.concatenate([special, np.int32([1, -(2**31) + 1]).view("float32").astype(name)])
+        rows = x[np.random.default_rng(0).integers(len(x), size=(200, 2))].repeat(40, axis=1)
+        for reduce in lw.reduce_max, lw.reduce_min:
+            yield case(reduce, rows, axis=1)
+            yield case(reduce, np.ascontiguousarray(rows.T), axis=0)
+        yield case(lw.max_pool, rows[None, None], size=(2, 3), stride=2)
+    for name in "8_e4m3fn", "8_e5m2", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn":
+        format = FORMATS[f"float{name}"]
+        yield case(lw.cast, near[: 3 << 16], dtype=format.name)
+        yield case(lw.cast, near[1 : 3 << 16], dtype=format.name, saturate=True)
+        yield case(lw.cast, np.arange(259).astype("uint8").view(format.dtype), dtype="float32")
+    for name in "mxfp8", "mxfp4", "nvfp4":
+        x = weights((5, 384), "bfloat16")
+        yield case(lw.quantize.declaration.flat(("x",)), x, scheme=SCHEMES[name])
+
+
 def fused():
     """The camera, a reduction between two passes, and each kind of elementwise arithmetic."""
     yield case(frame, *exposure((21, 70)), gain=1.5, seed=7)

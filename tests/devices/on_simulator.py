@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from devices import fake_cupy as cupy
-from devices.catalogue import FAMILIES, one_of_each
+from devices.catalogue import FAMILIES, instructions, one_of_each
 from devices.simulator import GLOBAL_CAPTURE, MEMORY, WITHOUT_POOLS, Driver, Graph
 from ops import test_variants as variants
 from ops.calls import CALLS, STORAGE, image
@@ -20,6 +20,7 @@ from lanewise.targets import TARGETS
 
 DRIVER = Driver.installed
 LEGACY, STREAM = 1, 0x7F00DEAD0000
+GENERATIONS = {"sm_75": 1, "sm_80": WITHOUT_POOLS, "sm_90": 0, "sm_100": 4}
 WAITS = {"cuStreamSynchronize", "cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync"}
 EACH = pytest.mark.parametrize("case", list(one_of_each()), ids=lambda c: c.operator.__name__)
 
@@ -58,6 +59,24 @@ def test_host_arrays_go_there_and_back(case, driver):
 def test_every_kind_of_kernel(family):
     for case in FAMILIES[family]():
         assert_as_on_the_cpu(case)
+
+
+@pytest.mark.parametrize("name", ["sm_75", "sm_100"])
+def test_every_kind_of_kernel_on_the_oldest_and_the_newest_gpu(name, driver):
+    gpu = GENERATIONS[name]
+    for case in instructions():
+        with cupy.using("device", gpu):
+            y = on_the_gpu(case)()
+        driver.finish(gpu, LEGACY)
+        ys = y if isinstance(y, tuple) else (y,)
+        assert_same(case(), tuple(each.peek() for each in ys), repr(case))
+
+
+@pytest.mark.parametrize(("name", "gpu"), GENERATIONS.items())
+def test_each_gpu_gets_the_code_of_its_generation(name, gpu):
+    plan = lw.plan(lw.cast, lw.Spec(8, "float32", device=f"cuda:{gpu}"), "int8")
+    assert plan.target == "cuda" and f".target {name}" in plan.assembly()
+    assert plan.assembly("cuda") == plan.assembly(name)
 
 
 def test_every_config_of_the_window_strategies():
@@ -309,7 +328,7 @@ def test_running_out_of_memory():
         lw.reduce_max(np.empty(MEMORY + 1, "uint8"))
 
 
-@pytest.mark.parametrize(("device", "reason"), [("cuda:2", "too old"), ("cuda:4", "not exist")])
+@pytest.mark.parametrize(("device", "reason"), [("cuda:2", "too old"), ("cuda:5", "not exist")])
 def test_a_gpu_that_cannot_be_used(device, reason):
     with pytest.raises(ValueError, match=f"{device}.*{reason}"):
         lw.plan(lw.cast, lw.Spec(8, "float32", device=device), "int8")

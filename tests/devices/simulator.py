@@ -6,6 +6,7 @@ real driver's manual forbids fails, and is listed in `faults`.
 """
 
 import ctypes
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,10 +21,14 @@ from devices.retarget import retargeted
 from lanewise.targets.cuda import CudaTarget
 
 INVALID_VALUE, OUT_OF_MEMORY = 1, 2
-CAPABILITIES = [(9, 0), (7, 5), (7, 0), (8, 0)]
+CAPABILITIES = [(9, 0), (7, 5), (7, 0), (8, 0), (10, 0)]
 WITHOUT_POOLS = 3
 GLOBAL_CAPTURE, RELAXED_CAPTURE = 0, 2
 MEMORY = 1 << 30
+_WAITS = re.compile(r"llvm.nvvm.(barrier|shfl)")
+_FAULTS = {1: "some threads missed a barrier or a shuffle", 2: "a misaligned access"}
+# An access to the GPU's memory, as fake_gpu.c logs it.
+ACCESS = np.dtype([(name, "i8") for name in ("address", "size", "site", "is_store", "thread")])
 # The positions of the C arguments that are 32 bits wide.
 _NARROW = {
     "cuInit": [0],
@@ -58,9 +63,10 @@ class Driver:
     version = 99_000
 
     def __init__(self, folder):
-        source, built = Path(__file__).with_name("fake_libcuda.c"), folder / "libcuda.so.1"
+        sources = [Path(__file__).with_name(name) for name in ("fake_libcuda.c", "fake_gpu.c")]
+        built = folder / "libcuda.so.1"
         flags = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1"]
-        subprocess.run(["cc", *flags, source, "-o", built], check=True)
+        subprocess.run(["cc", *flags, *sources, "-lm", "-o", built], check=True)
         self._library = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
         self._find = ctypes.CFUNCTYPE(c_uint64, ctypes.c_char_p)(self._address_of)
         hook = ctypes.c_void_p.in_dll(self._library, "find_function")
@@ -104,6 +110,17 @@ class Driver:
     def finish(self, gpu, stream):
         while self.pending[gpu, stream]:
             self.pending[gpu, stream].pop(0)()
+
+    def accesses(self, work, most=1 << 21):
+        """The `ACCESS` records of the launches that finish during `work`."""
+        log = np.zeros(most, ACCESS)
+        self._library.fake_log(c_uint64(log.ctypes.data), c_uint64(most))
+        try:
+            work()
+        finally:
+            self._library.fake_log(c_uint64(0), c_uint64(0))
+        assert not log[-1]["size"], "the log is full"
+        return log[log["size"] > 0]
 
     def _enqueue(self, stream, work):
         assert stream != 0, "stream 0 depends on how the bindings were set up"
@@ -149,7 +166,7 @@ class Driver:
 
     def cuModuleLoadData(self, module, image):
         ir = self._ir[string_at(image)]
-        self._modules.append((self.gpu, *retargeted(ir), "llvm.nvvm.barrier" in ir))
+        self._modules.append((self.gpu, *retargeted(ir), bool(_WAITS.search(ir))))
         put(module, len(self._modules))
 
     def cuModuleGetFunction(self, function, module, name):
@@ -223,7 +240,7 @@ class Driver:
         self.finish(self.gpu, stream)
 
     def cuLaunchKernel(self, function, x, y, z, width, height, depth, shared, stream, given, extra):
-        gpu, code, count, has_barriers = self._modules[function - 1]
+        gpu, code, count, waits = self._modules[function - 1]
         assert gpu == self.gpu and 0 < x < 2**31
         assert (y, z, width, height, depth, shared, extra) == (1, 1, 256, 1, 1, 0, 0)
         values = [c_uint64.from_address(at).value for at in (c_uint64 * count).from_address(given)]
@@ -231,11 +248,8 @@ class Driver:
         def work():
             words = np.array(values, np.uint64)
             addresses = (c_uint64 * count)(*(words.ctypes.data + 8 * n for n in range(count)))
-            diverged = self._library.fake_launch(
-                c_uint64(code["thread"]), x, addresses, has_barriers
-            )
-            assert not diverged, "some threads of a group missed a barrier"
-            assert not c_uint64.from_address(code["misalignment"]).value, "a misaligned access"
+            fault = self._library.fake_launch(c_uint64(code["thread"]), x, addresses, waits)
+            assert not fault, _FAULTS[fault]
 
         self._enqueue(stream, work)
 

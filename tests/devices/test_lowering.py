@@ -17,6 +17,7 @@ from lanewise.kernels.launch import trace
 from lanewise.kernels.schedules.reduce.recount_kernel import RecountKernel
 from lanewise.lang import Module
 from lanewise.targets import TARGETS
+from lanewise.targets.cuda import GPU_TARGETS, gpu_target
 from lanewise.targets.sycl import needs_float64
 
 EVERY_FAMILY = [
@@ -36,7 +37,7 @@ for case in one_of_each():
 
 def binaries(cases, name):
     """Each distinct kernel of the cases, compiled for a target."""
-    target, seen = TARGETS[name], set()
+    target, seen = (TARGETS | GPU_TARGETS)[name], set()
     for each in cases:
         program = each.plan()._program
         for launch in program.launches(target):
@@ -74,9 +75,53 @@ def test_each_family_lowers_to_ptx_and_spirv():
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_ptx_assembles_and_asks_for_exact_arithmetic(family, ptxas):
-    gpus = itertools.cycle(["sm_90", "sm_75"])
-    for (kernel, ptx), gpu in zip(binaries(family(), "cuda"), gpus, strict=False):
-        ptxas(ptx, gpu)
+    for name, each in zip(itertools.cycle(["sm_90", "sm_75", "sm_100"]), family()):
+        assert_exact_ptx([each], name, ptxas)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GPU_TARGETS)
+def test_each_gpu_takes_the_instructions_of_its_target(name, ptxas):
+    assert_exact_ptx([case(all_instructions, lw.Spec((64, 64), "bfloat16"))], name, ptxas)
+
+
+@lw.fuse
+def all_instructions(x):
+    y = lw.prelu(x, 0.3).astype("float32") * 3
+    for dtype in "float8_e4m3fn", "float6_e3m2fn", "float4_e2m1fn", "float16", "bfloat16":
+        y = lw.cast(lw.cast(y, dtype), "float32") + 1
+    return lw.reduce_max(y.astype("bfloat16"), axis=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "result", "instruction"),
+    [
+        ("sm_80", "float32", "bfloat16", "cvt.rn.bf16x2.f32"),
+        ("sm_89", "bfloat16", "float8_e4m3fn", "cvt.rn.satfinite.e4m3x2.f32"),
+        ("sm_120", "float4_e2m1fn", "float16", "cvt.rn.f16x2.e2m1x2"),
+    ],
+)
+def test_a_cast_is_one_instruction_for_two_where_the_gpu_has_it(name, source, result, instruction):
+    plan = lw.plan(lw.cast, lw.Spec(4096, source), result)
+    assert instruction in plan.assembly(name) and instruction not in plan.assembly("sm_75")
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "cpu"),
+    [
+        (75, 12_000, "sm_75"),
+        (90, 12_000, "sm_87"),
+        (100, 12_080, "sm_100a"),
+        (130, 14_000, "sm_90"),
+    ],
+)
+def test_a_gpu_gets_only_code_that_it_and_its_driver_can_run(capability, driver, cpu):
+    assert gpu_target(capability, driver).cpu == cpu
+
+
+def assert_exact_ptx(cases, name, ptxas):
+    for kernel, ptx in binaries(cases, name):
+        ptxas(ptx, GPU_TARGETS[name].cpu)
         assert not INEXACT.findall(ptx.decode()), kernel
         assert b".extern" not in ptx, kernel
         # A tally is indexed at run time, so it alone cannot be kept in registers.

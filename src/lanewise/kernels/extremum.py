@@ -10,6 +10,7 @@ from lanewise.formats import Format
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.reducer import Counts, Elements, Reducer, State
 from lanewise.lang import (
+    F32,
     F64,
     I64,
     Lanes,
@@ -22,6 +23,7 @@ from lanewise.lang import (
     minimum,
     where,
 )
+from lanewise.lang.pairs import has_pair_instruction, in_pairs
 
 
 def extremum(format: Format, greatest: bool) -> Extremum[Any]:
@@ -128,6 +130,7 @@ class BitwiseExtremum(Extremum[BitExtremes]):
     """Compares the bits of floats as integers, in three ways.
 
     That is cheaper than testing each value for NaN and zero, and 16-bit floats need no decoding.
+    Where one instruction gives IEEE's extreme, each of the three fields is just that value.
     """
 
     @property
@@ -140,6 +143,11 @@ class BitwiseExtremum(Extremum[BitExtremes]):
         return BitExtremes(bits, bits, bits.view(x.type.unsigned))
 
     def merge(self, earlier: BitExtremes, later: BitExtremes) -> BitExtremes:
+        if self._is_native:
+            a, b = self.value_of(earlier), self.value_of(later)
+            if a.type == F32:
+                return self.unpack((ieee_extremum(a, b, self.greatest),))
+            return self.unpack((in_pairs(self._operation, self.format, a, b),))
         return BitExtremes(
             maximum(earlier.signed_max, later.signed_max),
             minimum(earlier.signed_min, later.signed_min),
@@ -147,6 +155,8 @@ class BitwiseExtremum(Extremum[BitExtremes]):
         )
 
     def value_of(self, state: BitExtremes) -> Lanes:
+        if self._is_native:
+            return state.signed_max.view(storage_type(self.format))
         most_positive, nearest_zero = state.signed_max, state.signed_min
         most_negative = state.unsigned_max.view(nearest_zero.type)
         infinity = self.format.max_code + 1
@@ -159,6 +169,16 @@ class BitwiseExtremum(Extremum[BitExtremes]):
             number = where(nearest_zero < 0, most_negative, nearest_zero)
             bits = where(has_positive_nan, most_positive, number)
         return bits.view(storage_type(self.format))
+
+    @property
+    def _operation(self) -> str:
+        return "maximum" if self.greatest else "minimum"
+
+    @property
+    def _is_native(self) -> bool:
+        if self.format.size == 4:
+            return dialect().ieee_extrema
+        return has_pair_instruction(self._operation, self.format)
 
 
 class SignedExtreme(NamedTuple):
@@ -215,6 +235,8 @@ class NativeExtremum(Extremum[CheckedExtreme]):
 
     def needs_fallback(self, state: CheckedExtreme) -> Lanes:
         type = state.value.type
+        if dialect().ieee_extrema:
+            return constant(0, type.signed, state.value.width)
         unsure = isnan(state.total)
         if self.greatest:
             unsure |= state.value.view(type.unsigned) == self.format.sign_bit

@@ -12,6 +12,7 @@ from lanewise.lang import (
     F32,
     F64,
     I32,
+    U8,
     U16,
     U32,
     U64,
@@ -27,6 +28,7 @@ from lanewise.lang import (
     signbit,
     where,
 )
+from lanewise.lang.pairs import decode_pairs, encode_pairs, has_pair_instruction
 
 FLOAT16, FLOAT32, FLOAT64 = (FORMATS[f"float{bits}"] for bits in (16, 32, 64))
 
@@ -37,6 +39,8 @@ def decode(stored: Lanes, format: Format) -> Lanes:
         return stored
     if format.exponent_bits == FLOAT32.exponent_bits:
         return (stored.to(U32) << (FLOAT32.fraction_bits - format.fraction_bits)).view(F32)
+    if has_pair_instruction("decode", format):
+        return decode_pairs(stored, format)
     through_half = dialect().converts_half and (format.exponent_bits < 5 or format.has_infinity)
     carrier, type = (FLOAT16, F16) if through_half else (FLOAT32, F32)
     code = stored.to(type.signed)
@@ -62,8 +66,13 @@ def encode(
         x = x.to(F64)
     if x.type == F64 and format.size < 4 and rounding == "nearest_even":
         x = _narrow_for_second_rounding(x, format)
+    is_native = x.type == F32 and has_pair_instruction(rounding, format)
+    if is_native and format.size == 1:
+        return encode_pairs(x, format, rounding) + (0 if saturate else _overflows(x, format))
     if saturate:
         x = clamp(x, -format.max_value, format.max_value)
+    if is_native:
+        return encode_pairs(x, format, rounding)
     if format is float_format(x):
         return x
     if rounding == "nearest_even" and format is FLOAT32:
@@ -81,6 +90,15 @@ def is_nan_code(stored: Lanes, format: Format) -> Lanes:
     if format.specials == "fnuz":
         return stored == format.sign_bit
     return (stored & (format.sign_bit - 1)) > format.max_code + format.has_infinity
+
+
+def _overflows(x: Lanes, format: Format) -> Lanes | int:
+    """1 where `x` rounds to the code after the greatest finite one, which is infinity or NaN."""
+    if not format.has_nan:
+        return 0
+    last_place = math.ldexp(1, math.frexp(format.max_value)[1] - 1 - format.fraction_bits)
+    tie = format.max_value + last_place / 2
+    return (abs(x) >= tie if format.max_code % 2 else abs(x) > tie).to(U8)
 
 
 def _narrow_for_second_rounding(x: Lanes, format: Format) -> Lanes:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from lanewise.lang.control import Variable, loop, otherwise, when
-from lanewise.lang.functions import any_lane, concatenate
-from lanewise.lang.lanes import I64, U8, Lanes, Operand, Type, constant
+from lanewise.lang.functions import any_lane, concatenate, regroup
+from lanewise.lang.lanes import I64, U8, U32, Lanes, Operand, Type, constant
 from lanewise.lang.trace import assign, current, dialect, emit, reserve
 
 
@@ -53,26 +53,18 @@ class Pointer:
             load = "load volatile" if self.keeps_order else "load"
             loaded = assign(f"{load} {type.ir(width)}, {self.typed}, align {_alignment(type)}")
             return Lanes(type, width, (loaded,))
-        group = _group(type, width)
-        if self.aligned:
-            groups = range(0, width, group)
-            return concatenate([(self + i * type.size)._load(type, group) for i in groups])
-        result = Variable(constant(0, type, width))
-        with when(self.address % (group * type.size) == 0):
-            result.value = replace(self, aligned=True).load(type, width)
-        with otherwise():
-            result.value = concatenate([(self + i * type.size).load(type) for i in range(width)])
-        return result.value
+        return load_each([self], type, width)[0]
 
     def store(self, lanes: Lanes) -> None:
         type, width = lanes.type, lanes.width
         if len(lanes.parts) == 1:
             self._store_in_order(lanes, f"align {_alignment(type)}")
             return
-        group = _group(type, width)
-        with when(self.address % (group * type.size) == 0):
-            for lane in range(0, width, group):
-                (self + lane * type.size)._store(lanes[lane : lane + group])
+        with when(_are_aligned([self], type, width)):
+            words = _as_words(lanes)
+            count = _vector_width(words.type, words.width)
+            for lane in range(0, words.width, count):
+                (self + lane * words.type.size)._store_vector(words[lane : lane + count])
         with otherwise():
             for lane in range(width):
                 (self + lane * type.size).store(lanes[lane])
@@ -98,7 +90,9 @@ class Pointer:
             piece, place = lanes[lane : lane + width], self + lane * size
             emit(f"store volatile {piece.typed}, {place.typed}, {suffix}")
 
-    def _load(self, type: Type, width: int) -> Lanes:
+    def _load_vector(self, type: Type, width: int) -> Lanes:
+        if width == 1:
+            return self.load(type)
         kind = type.ir(width)
         vector = assign(f"load {kind}, {self.typed}, align {width * type.size}")
         # Without this, LLVM sees that only single lanes are used, and loads them one by one.
@@ -106,11 +100,36 @@ class Pointer:
         parts = (assign(f"extractelement {kind} {vector}, i32 {lane}") for lane in range(width))
         return Lanes(type, width, tuple(parts))
 
-    def _store(self, lanes: Lanes) -> None:
+    def _store_vector(self, lanes: Lanes) -> None:
+        if lanes.width == 1:
+            self.store(lanes)
+            return
         kind, vector = lanes.type.ir(lanes.width), "poison"
         for lane, part in enumerate(lanes.parts):
             vector = assign(f"insertelement {kind} {vector}, {lanes.ir} {part}, i32 {lane}")
         emit(f"store {kind} {vector}, {self.typed}, align {lanes.width * lanes.type.size}")
+
+
+def load_each(places: Sequence[Pointer], type: Type, width: int) -> list[Lanes]:
+    """With scalar lanes, `width` adjacent values from each place.
+
+    They come as vectors if all the places are aligned for that. One test serves them all, so that
+    no branch lies between the loads.
+    """
+    blank = _as_words(constant(0, type, width))
+    word, count = blank.type, _vector_width(blank.type, blank.width)
+    runs = [Variable(blank) for _ in places]
+    with when(_are_aligned(places, type, width)):
+        for run, place in zip(runs, places, strict=True):
+            starts = (place + lane * word.size for lane in range(0, blank.width, count))
+            run.value = concatenate([start._load_vector(word, count) for start in starts])
+    with otherwise():
+        for run, place in zip(runs, places, strict=True):
+            singles = [(place + lane * type.size).load(type) for lane in range(width)]
+            run.value = _as_words(concatenate(singles))
+    if word == type:
+        return [run.value for run in runs]
+    return [regroup(run.value, type.unsigned).view(type) for run in runs]
 
 
 def fence_streams() -> None:
@@ -136,12 +155,12 @@ def stack_scope() -> Iterator[None]:
     emit(*ends)
 
 
-def group_buffer(count: int, type: Type) -> Pointer:
-    """Room for some values that the threads of one group on a device share."""
-    definitions = current().module.definitions
-    name = f"@shared{len(definitions)}"
-    definitions[name] = f"{name} = internal addrspace(3) global [{count} x {type.ir()}] undef"
-    return Pointer(name, 3)
+def group_buffer(name: str, size: int) -> Pointer:
+    """`size` bytes that a device's group of threads shares. Equal arguments give the same bytes."""
+    symbol, alignment = f"@{name}.{size}", dialect().vector_bytes
+    definition = f"{symbol} = internal addrspace(3) global [{size} x i8] undef, align {alignment}"
+    current().module.definitions[symbol] = definition
+    return Pointer(symbol, 3)
 
 
 def table(values: Sequence[float], type: Type) -> Pointer:
@@ -194,5 +213,21 @@ def _alignment(type: Type) -> int:
     return type.size if dialect().scalar_lanes else 1
 
 
-def _group(type: Type, width: int) -> int:
+def _vector_width(type: Type, width: int) -> int:
     return min(width, dialect().vector_bytes // type.size)
+
+
+def _are_aligned(places: Sequence[Pointer], type: Type, width: int) -> Lanes:
+    addresses = constant(0, I64)
+    for place in places:
+        if not place.aligned:
+            addresses |= place.address
+    return addresses % (_vector_width(type, width) * type.size) == 0
+
+
+def _as_words(lanes: Lanes) -> Lanes:
+    """Narrow lanes packed as a device's registers hold them, if they fill whole ones."""
+    size = lanes.type.size
+    if size >= U32.size or lanes.width * size % U32.size:
+        return lanes
+    return regroup(lanes.view(lanes.type.unsigned), U32)

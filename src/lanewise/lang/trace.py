@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -33,6 +33,8 @@ class Dialect:
     """Its conversions from float to integer clamp, and give 0 for NaN."""
     has_x86_packs: bool = False
     """It has the conversions and saturating packs of AVX2 or AVX-512."""
+    pair_instructions: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """Its instructions on two narrow floats at once, as `lang.pairs` uses them."""
     freezes_truncations: bool = False
     """Its back end miscompiles a truncation and then an extension, without a `freeze` between."""
     quiets_before_extremum: bool = False

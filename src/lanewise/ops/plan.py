@@ -21,7 +21,7 @@ from lanewise.runtime.guards import NativeCall
 from lanewise.runtime.libraries import library_named, library_of, module_for_device, module_of
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.program import program_for
-from lanewise.runtime.selection import target_for, target_named, usable_target
+from lanewise.runtime.selection import listed_target, target_for, usable_target
 from lanewise.runtime.spec import Spec, layout_of, spec_of
 from lanewise.runtime.view import View
 from lanewise.targets import Target
@@ -162,7 +162,7 @@ class Plan:
         return self._listing(target, Target.optimised_ir)
 
     def assembly(self, target: str | None = None) -> str:
-        """The assembly of its kernels: PTX for "cuda" and SPIR-V for "sycl"."""
+        """The assembly of its kernels: PTX for "cuda" or such as "sm_90", SPIR-V for "sycl"."""
         return self._listing(target, Target.assembly)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,7 +191,7 @@ class Plan:
 
     def _listing(self, name: str | None, render: Callable[[Target, Module], str]) -> str:
         program = self._program
-        target = program.target if name is None else target_named(name)
+        target = listed_target(name, program.target)
         launches = program.launches(target)
         kernels = dict.fromkeys(each for launch in launches for each in launch.kernels)
         return "\n".join(render(target, trace(target, *kernel)) for kernel in kernels)

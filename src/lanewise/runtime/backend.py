@@ -76,6 +76,10 @@ class Backend(ABC):
     def hardware(self, target: Any, device: str) -> str:
         """What a call runs on. A timing holds for as long as this stays the same."""
 
+    def target_on(self, target: Target, device: str) -> Target:
+        """The form of the target that makes the most of the device on which a call will run."""
+        return target
+
     def staged(self, layout: Layout, device: str) -> Layout:
         """The layout that a kernel meets in place of an array's own, in a call on `device`."""
         return layout

@@ -44,10 +44,11 @@ class Program:
     ) -> None:
         """`config` is one of the schedule's `configs`. By default it is the best one known."""
         _check_outputs(outputs, description.outputs(*inputs))
+        self._backend = backend_of(target)
+        target = self._backend.target_on(target, device)
         self.description, self.inputs, self.outputs = description, inputs, outputs
         self.target, self.device, self.config = target, device, config
         self.key = winners.key_of_call(description, inputs + outputs, target, device)
-        self._backend = backend_of(target)
         launches = self.launches(target)
         self._executable = self._backend.build(target, device, launches, len(inputs), len(outputs))
 

@@ -10,6 +10,7 @@ from functools import cache
 
 from lanewise.runtime.backend import backend_of
 from lanewise.targets import TARGETS, CpuTarget, Target
+from lanewise.targets.cuda import GPU_TARGETS
 
 CHOSEN: ContextVar[Target | None] = ContextVar("target", default=None)
 
@@ -31,6 +32,16 @@ def target_named(name: str, argument: str = "target") -> Target:
     if not isinstance(name, str) or name not in TARGETS:
         raise ValueError(f"{argument}={name!r} is unknown; choose from {', '.join(TARGETS)}")
     return TARGETS[name]
+
+
+def listed_target(name: str | None, own: Target) -> Target:
+    """The target of a plan's listing, which may also be one generation of GPU, as "sm_90"."""
+    if name is None or name == own.name:
+        return own
+    choices = TARGETS | GPU_TARGETS
+    if not isinstance(name, str) or name not in choices:
+        raise ValueError(f"target={name!r} is unknown; choose from {', '.join(choices)}")
+    return choices[name]
 
 
 def usable_target(name: str, argument: str = "target") -> Target:

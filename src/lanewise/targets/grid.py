@@ -7,7 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from lanewise.lang import I64, Lanes, Type, Variable, constant, loop, minimum, when, where, while_
+from lanewise.lang import (
+    I64,
+    U32,
+    Lanes,
+    Type,
+    Variable,
+    constant,
+    loop,
+    minimum,
+    when,
+    where,
+    while_,
+)
 
 # A device's threads are launched in groups of this many.
 GROUP = 256
@@ -83,6 +95,19 @@ class ThreadGrid:
     thread: Lanes
     barrier: Callable[[], object]
     """Traces a wait for the `GROUP` threads launched with this one, and for their stores."""
+    warp: int = 1
+    """How many neighbouring threads can exchange registers."""
+    shuffle: Callable[[Lanes, Lanes], Lanes] | None = None
+    """Gives the uint32 of the thread whose number is this one's xor a distance below `warp`."""
+
+    def exchanged(self, x: Lanes, distance: Lanes) -> Lanes:
+        """As `shuffle`, for one lane of any type. Every thread of the warp must call it."""
+        assert self.shuffle is not None
+        bits = x.view(x.type.unsigned)
+        moved = constant(0, bits.type)
+        for shift in range(0, x.type.bits, U32.bits):
+            moved |= self.shuffle((bits >> shift).to(U32), distance).to(bits.type) << shift
+        return moved.view(x.type)
 
     def runs(self, extents: Sequence[Lanes], grain: int) -> Iterator[Run]:
         *outer, length = extents

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.floats import FLOAT32, decode
+from lanewise.kernels.floats import FLOAT32, decode, encode
 from lanewise.kernels.quantize.scales import E8M0_NAN, nan_code
 from lanewise.kernels.rounding import nearest_in_low_bits
 from lanewise.kernels.schedules.block.kernel import Coder
@@ -27,6 +27,7 @@ from lanewise.lang import (
     where,
 )
 from lanewise.lang.lanes import Operand
+from lanewise.lang.pairs import has_pair_instruction
 from lanewise.schemes import E8M0, Scheme
 
 _FRACTION_BITS = FLOAT32.fraction_bits
@@ -137,6 +138,8 @@ class Encoder(SchemeCoder):
         the element at this magnitude, and whose low bits count the codes of the lower exponents.
         """
         element, bits = FORMATS[self.scheme.element], quotient.view(I32)
+        if self.measured and has_pair_instruction("nearest_even", element):
+            return encode(where(factors.scaling > 0, quotient, 0), element, saturate=True)
         shift = _FRACTION_BITS - element.fraction_bits
         least_normal = as_float32_bits(1 << element.fraction_bits, element)
         magnitude = minimum(bits & (FLOAT32.sign_bit - 1), factors.limit)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple
 
 from lanewise.kernels.launch import N
-from lanewise.kernels.reducer import Accumulator, Reducer, only_where
+from lanewise.kernels.reducer import Accumulator, Reducer, fields_of, map_state, only_where
 from lanewise.lang import (
     I64,
     Lanes,
@@ -20,6 +21,9 @@ from lanewise.lang import (
     while_,
 )
 from lanewise.targets.grid import GROUP, Grid, ThreadGrid
+
+# Between two barriers a thread merges this many states, which is all the warps of a CUDA group.
+_SHARED_RADIX = 8
 
 
 class SubgroupShape(NamedTuple, Generic[N]):
@@ -40,12 +44,22 @@ def count_threads(shape: SubgroupShape[int], subgroups: int) -> int:
     return (-(-subgroups // interleaved) * interleaved) << shape.size_bits
 
 
+def merge_lanes(reducer: Reducer[Any], state: Any) -> Any:
+    """One lane that has merged them all. Halves are merged, so that neighbours stay in pairs."""
+    width = max(field.width for field in fields_of(state))
+    state = map_state(lambda field: field.spread(width), state)
+    while width := width // 2:
+        halves = slice(width), slice(width, None)
+        state = reducer.merge(*(map_state(itemgetter(half), state) for half in halves))
+    return state
+
+
 class Subgroup:
     """One thread's view of its subgroup. Every thread of a group must call the same methods."""
 
     def __init__(self, grid: Grid, shape: SubgroupShape[Lanes], subgroups: Lanes) -> None:
         assert isinstance(grid, ThreadGrid)
-        self._barrier, self._slot = grid.barrier, grid.thread & (GROUP - 1)
+        self._grid, self._slot = grid, grid.thread & (GROUP - 1)
         self._spacing = constant(1, I64) << shape.interleaved_bits
         self.size = constant(1, I64) << shape.size_bits
         turn = grid.thread >> shape.interleaved_bits
@@ -57,17 +71,27 @@ class Subgroup:
         """Whether this is the one thread that holds a result and must store it."""
 
     def merge_any_order(self, reducer: Reducer[Any], state: Any) -> Any:
-        """Halves the subgroup again and again, until its first thread has merged every state."""
-        shared, total = _SharedStates(reducer, state, GROUP), Accumulator(state, 1)
-        shared.store(self._slot, state)
-        half = Variable(self.size >> 1)
-        with while_(lambda: half.value > 0):
-            self._barrier()
-            with when(self.rank < half.value):
-                theirs = shared.load(self._slot + half.value * self._spacing)
-                total.state = reducer.merge(total.state, theirs)
-                shared.store(self._slot, total.state)
-            half.value >>= 1
+        """Gives every thread the merged states of the whole subgroup.
+
+        This is a butterfly: each step doubles how many threads' states a thread has merged. Within
+        a warp they go from register to register, and between warps through shared memory.
+        """
+        grid, total = self._grid, Accumulator(state, 1)
+        distance, span = Variable(self._spacing), self._spacing * self.size
+        if grid.warp > 1:
+            with while_(lambda: distance.value < minimum(span, grid.warp)):
+                fields = (grid.exchanged(x, distance.value) for x in reducer.pack(total.state))
+                total.state = reducer.merge(total.state, reducer.unpack(tuple(fields)))
+                distance.value *= 2
+        shared = _SharedStates(reducer, state, GROUP)
+        with while_(lambda: distance.value < span):
+            shared.store(self._slot, total.state)
+            grid.barrier()
+            step = distance.value
+            for other in loop(step, minimum(step * _SHARED_RADIX, span), step):
+                total.state = reducer.merge(total.state, shared.load(self._slot ^ other))
+            grid.barrier()
+            distance.value *= _SHARED_RADIX
         return total.state
 
     def merge_sequence(
@@ -105,23 +129,29 @@ class Subgroup:
         slots = [self._slot + GROUP * number for number in range(len(states))]
         for slot, state in zip(slots, states, strict=True):
             shared.store(slot, state)
-        self._barrier()
+        self._grid.barrier()
         with when(self.rank == 0):
             for slot, ranks in zip(slots, left, strict=True):
                 for rank in loop(0, clamp(ranks, 0, self.size)):
                     theirs = shared.load(slot + rank * self._spacing)
                     total.state = reducer.merge(total.state, theirs)
         # The next turn overwrites the slots.
-        self._barrier()
+        self._grid.barrier()
 
 
 class _SharedStates:
-    """Room for `count` states like the one given, in the memory of a group."""
+    """Room for `count` states like the one given, in the memory of a group.
+
+    All the merges of a kernel use the same room, so each must end with a barrier.
+    """
 
     def __init__(self, reducer: Reducer[Any], like: Any, count: int) -> None:
         self._reducer = reducer
         types = [field.type for field in reducer.pack(like)]
-        self._fields = [(group_buffer(count, type), type) for type in types]
+        self._fields = [
+            (group_buffer(f"field{number}", count * type.size), type)
+            for number, type in enumerate(types)
+        ]
 
     def store(self, slot: Lanes, state: Any) -> None:
         for (start, type), field in zip(self._fields, self._reducer.pack(state), strict=True):

@@ -9,7 +9,6 @@ from typing import Any
 from lanewise.lang import Module
 from lanewise.runtime.cuda.driver import (
     INLINE_BYTES,
-    LEAST_CAPABILITY,
     LEGACY_STREAM,
     Gpu,
     call,
@@ -24,6 +23,7 @@ from lanewise.runtime.guards import ArrayGuard, NativeCall
 from lanewise.runtime.libraries import library_of
 from lanewise.runtime.view import View
 from lanewise.targets import Target
+from lanewise.targets.cuda import CUDA
 from lanewise.targets.grid import GROUP
 
 
@@ -110,13 +110,16 @@ class CudaBackend(DeviceBackend):
         try:
             if reason := why_driver_is_too_old():
                 return reason
-            newest = max(capabilities(), default=())
+            newest = max(capabilities(), default=0)
         except ModuleNotFoundError:
             return "cuda-bindings is not installed; install Lanewise with its `cuda` extra"
         # The bindings report a missing driver with a different class in each release.
         except Exception as error:
             return f"no NVIDIA driver and GPU answer: {error}"
-        return None if newest >= LEAST_CAPABILITY else "no GPU has compute capability 7.5 or more"
+        return None if newest >= CUDA.capability else "no GPU has compute capability 7.5 or more"
+
+    def target_on(self, target: Target, device: str) -> Target:
+        return gpu_named("cuda:0" if device == "cpu" else device).target
 
     def load(self, target: Target, device: str, module: Module) -> Any:
         return gpu_named(device).function(target.binary(module))

@@ -7,9 +7,8 @@ from functools import cache
 from typing import Any
 
 from lanewise.kernels.launch import ENTRY
+from lanewise.targets.cuda import CUDA, gpu_target
 
-# The oldest GPUs that the PTX is written for.
-LEAST_CAPABILITY = (7, 5)
 # This much freed memory stays in the pool, so that scratch is not mapped anew after each wait.
 POOLED_BYTES = 32 << 20
 # What PyTorch and CuPy call stream 0. To the bindings, 0 may mean a stream for each thread.
@@ -68,8 +67,8 @@ def why_driver_is_too_old() -> str | None:
 
 
 @cache
-def capabilities() -> list[tuple[int, ...]]:
-    """The compute capability of each GPU."""
+def capabilities() -> list[int]:
+    """The compute capability of each GPU, as 90 for 9.0."""
     call("cuInit", 0)
     kinds = bindings().CUdevice_attribute
     parts = (
@@ -77,7 +76,8 @@ def capabilities() -> list[tuple[int, ...]]:
         kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     )
     handles = [call("cuDeviceGet", number) for number in range(call("cuDeviceGetCount"))]
-    return [tuple(call("cuDeviceGetAttribute", part, h) for part in parts) for h in handles]
+    versions = ([call("cuDeviceGetAttribute", part, h) for part in parts] for h in handles)
+    return [10 * major + minor for major, minor in versions]
 
 
 class Gpu:
@@ -86,6 +86,7 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.name, handle = f"cuda:{number}", call("cuDeviceGet", number)
         self.context = call("cuDevicePrimaryCtxRetain", handle)
+        self.target = gpu_target(capabilities()[number], call("cuDriverGetVersion"))
         self._functions: dict[bytes, Any] = {}
         # Some GPUs have no stream-ordered pools, such as many virtual ones.
         attribute = bindings().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
@@ -113,7 +114,7 @@ def gpu_named(device: str) -> Gpu:
     number, known = int(device.partition(":")[2]), capabilities()
     if number >= len(known):
         raise ValueError(f"device={device!r} does not exist; the last is cuda:{len(known) - 1}")
-    if known[number] < LEAST_CAPABILITY:
+    if known[number] < CUDA.capability:
         raise ValueError(f"device={device!r} is too old: compute capability 7.5 is needed")
     return Gpu(number)
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Generic, NamedTuple
 
 from lanewise.kernels.launch import N, P
 from lanewise.kernels.loops import Loop
-from lanewise.kernels.reducer import Accumulator, map_state, only_where
+from lanewise.kernels.reducer import Accumulator, only_where
 from lanewise.kernels.schedules.reduce.kernel import (
     Arguments,
     Pointers,
@@ -18,7 +18,7 @@ from lanewise.kernels.schedules.reduce.kernel import (
     locate,
     places,
 )
-from lanewise.kernels.schedules.subgroup import Subgroup, SubgroupShape
+from lanewise.kernels.schedules.subgroup import Subgroup, SubgroupShape, merge_lanes
 from lanewise.lang import I64, Lanes, Pointer, constant, loop, minimum, when
 from lanewise.targets.grid import Grid, unravel
 
@@ -83,9 +83,7 @@ class _Member:
                 states.append(
                     state if reducer.idempotent else only_where(column < length, reducer, state)
                 )
-            for state in states:
-                for lane in range(tile):
-                    self._merge(map_state(partial(Lanes.shuffle, order=[lane]), state))
+            self._merge(merge_lanes(reducer, reduce(reducer.merge, states)))
 
     def _merge(self, state: Any) -> None:
         self.total.state = self.kernel.reducer.merge(self.total.state, state)

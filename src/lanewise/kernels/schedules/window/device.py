@@ -46,6 +46,7 @@ from lanewise.lang import (
     otherwise,
     when,
 )
+from lanewise.lang.memory import load_each
 from lanewise.targets.grid import Grid
 
 
@@ -373,7 +374,7 @@ class _PatchCells:
         loaded: dict[Offsets, Lanes] = {}
         if vector > 1:
             starts = [(*above, row.before) for above in product(*(x.offsets for x in outer))]
-            runs = _load_runs([place(start) for start in starts], source, vector)
+            runs = load_each([place(start) for start in starts], type, vector)
             for start, run in zip(starts, runs, strict=True):
                 loaded |= {(*start[:-1], row.before + lane): run[lane] for lane in range(vector)}
         for cell in product(*(axis.offsets for axis in self._patch)):
@@ -420,21 +421,6 @@ class _PatchCells:
         is_whole = all(tap in x.patch.always_real for x, n in pairs for tap in x.patch.taps(n))
         known = math.prod(axis.size for axis in self._patch) if is_whole else None
         return Counts(divisor.to(I64), (divisor - real).to(I64), parameters, known)
-
-
-def _load_runs(starts: Sequence[Pointer], source: Access, count: int) -> list[Lanes]:
-    """`count` adjacent cells from each place. One test of their alignment serves them all."""
-    type, addresses = storage_type(source.format), constant(0, I64)
-    for start in starts:
-        addresses |= start.address
-    runs = [Variable(constant(0, type, count)) for _ in starts]
-    with when(addresses % (count * type.size) == 0):
-        for run, start in zip(runs, starts, strict=True):
-            run.value = replace(start, aligned=True).load(type, count)
-    with otherwise():
-        for run, start in zip(runs, starts, strict=True):
-            run.value = concatenate([(start + n * type.size).load(type) for n in range(count)])
-    return [run.value for run in runs]
 
 
 def _count(masks: Sequence[Lanes]) -> Lanes:
