@@ -11,7 +11,8 @@ import typer
 
 import lanewise
 from lanewise.cli.options import refusing_bad_calls
-from lanewise.peers import PEERS, install_command
+from lanewise.peers import PEERS, Choice, install_command
+from lanewise.peers.base import NotInstalled
 from lanewise.runtime.backend import backend_of
 from lanewise.runtime.selection import target_for
 from lanewise.system.machine import processor_name
@@ -56,6 +57,11 @@ def _peers() -> Iterator[tuple[str, str]]:
     for name, modules in PEERS.items():
         if missing := [module for module in modules if module not in distributions]:
             yield name, f"not installed: {install_command(missing)}"
+        elif not modules:  # It is a C library, which loads quickly.
+            try:
+                yield name, Choice(name).load().version
+            except NotInstalled as error:
+                yield name, str(error).removeprefix(f"{name} is ")
         else:
             first, *rest = (distributions[module][0] for module in modules)
             others = (f"with {each} {metadata.version(each)}" for each in rest)

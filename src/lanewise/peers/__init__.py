@@ -21,6 +21,7 @@ PEERS: dict[str, tuple[str, ...]] = {
     "litert": ("ai_edge_litert",),
     "torchao": ("torchao", "torch"),
     "compressed-tensors": ("compressed_tensors",),
+    "ggml": (),
     "cupy": ("cupy",),
 }
 

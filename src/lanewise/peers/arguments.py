@@ -16,7 +16,7 @@ import numpy as np
 from lanewise.formats import FORMATS, Format, format_of
 from lanewise.peers.base import Array, Call, NotCovered
 from lanewise.peers.library import Arguments, Peer, Ways, lacks, then, transposed
-from lanewise.schemes import E8M0, Quantized, Scheme, scheme_of
+from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, scheme_of
 
 
 @dataclass(frozen=True)
@@ -431,6 +431,8 @@ def scheme_in(options: Mapping[str, Any]) -> Scheme:
     """The scheme that the options describe."""
     scheme = scheme_of(options["scheme"])
     changes = {name: options[name] for name in SCHEME_FIELDS if name in options}
+    if changes and isinstance(scheme, GgufScheme):
+        raise ValueError(f"{scheme} has a fixed layout, so {', '.join(changes)} cannot be set")
     if isinstance(changes.get("block"), int):
         changes["block"] = (changes["block"],)
     if changes.get("scale_dtype", E8M0) not in (E8M0, "e8m0"):
@@ -449,7 +451,7 @@ def parts_of(q: Quantized) -> tuple[Any, ...]:
 
 
 def from_parts(parts: Sequence[Any], scheme: Scheme, shape: tuple[int, ...]) -> Quantized:
-    named = dict(zip(part_names(scheme), parts, strict=False))
+    named = {"scales": None} | dict(zip(part_names(scheme), parts, strict=False))
     return Quantized(scheme=scheme, shape=shape, **named)
 
 
@@ -479,10 +481,28 @@ class QuantizeArguments(Arguments):
     scales: Array | None = None
     """None if the blocks are to be measured."""
     zero_points: Array | None = None
+    search: bool = False
+    importance: Array | None = None
 
     @classmethod
     def of(cls, call: Call) -> QuantizeArguments:
-        return cls(scheme_in(call.options), *call.arrays)
+        """After `x` come the given scales and zero points, or in a search the importance."""
+        scheme, (x, *others) = scheme_in(call.options), call.arrays
+        if call.options.get("search"):
+            return cls(scheme, x, search=True, importance=others[0] if others else None)
+        return cls(scheme, x, **dict(zip(("scales", "zero_points"), others, strict=False)))
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The keywords of `quantize` that do not have their defaults."""
+        named = {name: getattr(self, name) for name in ("scales", "zero_points", "importance")}
+        arrays = {name: array for name, array in named.items() if array is not None}
+        return arrays | {"search": True} if self.search else arrays
+
+    def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
+        lacks(scheme=isinstance(self.scheme, GgufScheme) != peer.takes_gguf)
+        lacks(search=self.search and not peer.takes_gguf)
+        yield method(self)
 
 
 @dataclass(frozen=True)
@@ -496,10 +516,16 @@ class DequantizeArguments(Arguments):
     def of(cls, call: Call) -> DequantizeArguments:
         """The option `odd_rows` says that the last 4-bit code of each row is padding."""
         scheme, shape = scheme_in(call.options), call.arrays[0].shape
-        if scheme.bits == 4:
+        if isinstance(scheme, GgufScheme):
+            shape = scheme.values_shape(shape)
+        elif scheme.bits == 4:
             shape = (*shape[:-1], 2 * shape[-1] - call.options.get("odd_rows", False))
         to = format_of(call.options.get("dtype", "float32"))
         return cls(from_parts(call.arrays, scheme, shape), to)
+
+    def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
+        lacks(scheme=isinstance(self.q.scheme, GgufScheme) != peer.takes_gguf)
+        yield method(self)
 
 
 EPSILON = 1e-5

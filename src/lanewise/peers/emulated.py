@@ -18,6 +18,7 @@ from lanewise.peers.c_abi import exported_arguments
 from lanewise.peers.library import lacks
 from lanewise.peers.loading import fused_function
 from lanewise.peers.quantizers import QuantizerCall
+from lanewise.schemes import GgufScheme
 
 # Each function that is kept loaded is a process of its own.
 _MOST_LOADED = 4
@@ -49,7 +50,10 @@ class Emulated(Implementation):
         for array in (*call.arrays, *outputs):
             lacks(strides=not array.flags.c_contiguous, byte_order=not array.dtype.isnative)
         is_quantizer = call.operator in QuantizerCall.operators
-        if not is_quantizer:
+        if is_quantizer:
+            is_gguf = isinstance(scheme_in(call.options), GgufScheme)
+            lacks(search=call.options.get("search"), scheme=is_gguf)
+        else:
             lacks(mixed_types=len({array.dtype for array in call.arrays}) > 1)
         name = f"lanewise_{call.operator}"
         if call.operator == "quantize" and len(call.arrays) > 1:

@@ -68,6 +68,8 @@ class Peer(Implementation):
     """Whether it takes images with their channels first. Every library takes them last."""
     pools_adaptively = False
     """Whether it has pooling with uneven windows, as `output_size` asks for."""
+    takes_gguf = False
+    """Whether it quantizes to GGUF's block types, and not to the schemes with separate scales."""
     takes_strides = False
     """Whether it works on a strided input as it is, and not on a dense copy."""
 

@@ -75,7 +75,7 @@ class Lanewise(Implementation):
             quantizer = QuantizerCall(call, self._kind, declaration.signature)
             bound, collect = quantizer.bind(function), quantizer.collect
             arrays, options = list(bound.args), dict(bound.keywords)
-            unplanned = ["scales", "zero_points", "out"]
+            unplanned = ["scales", "zero_points", "importance", "out"]
         else:
             arrays = [self._kind.wrap(array) for array in call.arrays]
             options = dict(call.options) | ({} if call.out is None else {"out": call.out})

@@ -22,7 +22,7 @@ from lanewise.peers.arguments import (
 from lanewise.peers.arrays import Kind, library_type
 from lanewise.peers.base import Array, Call, NoParameter, NotAnArray, NotCovered, Result
 from lanewise.reference.quantization import E8M0_BIAS, E8M0_NAN, pack
-from lanewise.schemes import E8M0, Quantized, Scheme
+from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme
 
 _BY_NAME = ("scheme", "shape", "dtype", "zero_points", "global_scale", "out")
 
@@ -79,8 +79,10 @@ class QuantizerCall:
         return y.reshape(self.shape) if is_in_blocks else y
 
     def _for_quantize(self, quantize: QuantizeArguments) -> tuple[list[Any], dict[str, Any]]:
-        x, *given = map(self._kind.wrap, self._call.arrays)
-        named = dict(zip(("scales", "zero_points"), given, strict=False))
+        x, given = self._kind.wrap(quantize.x), quantize.given
+        named = {name: self._kind.wrap(given[name]) for name in given if name != "search"}
+        if quantize.search:
+            named |= self._option("search", True)
         named |= self._option("scheme", quantize.scheme)
         if self._call.out is not None:
             parts = [self._kind.wrap(part) for part in self._call.out]
@@ -95,16 +97,17 @@ class QuantizerCall:
         if self._call.out is not None:
             assert not isinstance(self._call.out, tuple)
             named["out"] = self._kind.wrap(self._call.out)
-        if self._takes_one_argument():
+        if self._takes_record(q.scheme):
             return [q], named
 
+        is_gguf = isinstance(q.scheme, GgufScheme)
         named |= self._option("scheme", q.scheme)
         is_odd = self._call.options.get("odd_rows", False)
         named |= self._option("shape", q.shape, is_needed=is_odd)
         for name in ("zero_points", "global_scale"):
             if getattr(q, name) is not None:
                 named[name] = getattr(q, name)
-        return [q.codes, q.scales], named
+        return [q.codes] if is_gguf else [q.codes, q.scales], named
 
     def _option(self, name: str, value: Any, is_needed: bool = True) -> dict[str, Any]:
         parameter = self._signature.parameters.get(name)
@@ -115,7 +118,10 @@ class QuantizerCall:
         is_built_in = name in self._fixed and parameter.default is not parameter.empty
         return {} if is_built_in else {name: value}
 
-    def _takes_one_argument(self) -> bool:
+    def _takes_record(self, scheme: Scheme) -> bool:
+        """A GGUF type's bytes are one argument as a `Quantized` is, so only its name tells."""
+        if isinstance(scheme, GgufScheme):
+            return next(iter(self._signature.parameters), None) == "q"
         required = [
             each
             for each in self._signature.parameters.values()
@@ -144,6 +150,10 @@ def as_stored(
         result = parts_of(result)
     returned = result if isinstance(result, tuple | list) else [result]
     parts = [_as_array(part, unwrap) for part in returned if part is not None]
+    if isinstance(scheme, GgufScheme):
+        if len(parts) != 1 or parts[0].itemsize != 1:
+            raise Unreadable(f"it must return one array, of the bytes of {scheme}")
+        return (_shaped(parts[0].view(np.uint8), scheme.codes_shape(shape)),)
     if call.scales is not None:
         given = [part for part in (call.scales, call.zero_points) if part is not None]
         parts += given[len(parts) - 1 :]

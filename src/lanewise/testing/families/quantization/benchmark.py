@@ -19,12 +19,15 @@ from lanewise.peers.arguments import (
     scheme_in,
 )
 from lanewise.peers.base import Array, Call
-from lanewise.schemes import SCHEMES, Scheme
+from lanewise.schemes import GGUF_SCHEMES, SCHEMES, GgufScheme, Scheme
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.expected import Outputs, steps_apart
 from lanewise.testing.families.quantization.numbers import Numbers
 
 _WEIGHTS, _CACHED, _ON_CUDA = (4096, 4096), (256, 256), (8192, 8192)
+# ggml takes only float32, and a second for a k-quant of `_WEIGHTS`.
+_GGUF = (1024, 4096)
+_SEARCHED = ("nvfp4", "mxfp4", "fp8", "int8", "int4", "int4_asym")
 
 # The scale rules in use, and arithmetic in bfloat16, add up to a sixth to the error.
 _MOST_ERROR_RATIO = 1.25
@@ -97,6 +100,9 @@ class _QuantizedAnswer(Answer):
 
     def _error(self, parts: Outputs, x: Array) -> float:
         """The root of the squared error. The global scale may be stored as its reciprocal."""
+        if isinstance(self.band.scheme, GgufScheme):
+            decoded = reference.dequantize(from_parts(parts, self.band.scheme, x.shape))
+            return float(np.linalg.norm(decoded - x.astype(np.float32)))
         q = Numbers.of(parts, self.band.scheme, x.shape)
         with np.errstate(all="ignore"):
             readings = (q, replace(q, global_scale=1 / q.global_scale))
@@ -137,8 +143,14 @@ class _SchemeBenchmark(Benchmark):
                 yield Row(self.operator, dtype, shape, {"scheme": scheme}, quick=is_quick)
         if device != "cuda":
             yield Row(self.operator, "bfloat16", _CACHED, {"scheme": "mxfp4"})
+            for scheme in GGUF_SCHEMES:
+                yield Row(self.operator, "float32", _GGUF, {"scheme": scheme})
 
     def groups(self, row: Row) -> tuple[str, ...]:
+        if row.options.get("search"):
+            return ()  # No peer searches. Compare it with the same row of the plain rule.
+        if isinstance(scheme_in(row.options), GgufScheme):
+            return ("rows of {operators}, in GGUF's types",)
         return () if row.shape == _CACHED else ("rows of {operators}, with scales",)
 
     def adapted(self, row: Row, shape: Shape | None, fixed: Mapping[str, Any]) -> Row | None:
@@ -158,6 +170,13 @@ class _SchemeBenchmark(Benchmark):
 
 
 class QuantizeBenchmark(_SchemeBenchmark):
+    def rows(self, device: str) -> Iterator[Row]:
+        for row in super().rows(device):
+            yield row
+            is_searched = row.options["scheme"] in _SEARCHED and row.dtype == "bfloat16"
+            if (is_searched and row.shape == _WEIGHTS) or row.options["scheme"] == "q4_0":
+                yield replace(row, options={**row.options, "search": True}, quick=False)
+
     def call(self, row: Row, shape: Shape, random: Generator) -> Call:
         _, weights = self._weights(row, random)
         return Call("quantize", (_repeated(weights, shape[0]),), row.options)
@@ -166,7 +185,8 @@ class QuantizeBenchmark(_SchemeBenchmark):
         (x,) = call.arrays
         band = _Band(scheme_in(call.options), x.shape)
         first_rows = x[: band.shape[0]]
-        parts = parts_of(reference.quantize(first_rows, band.scheme))
+        search = call.options.get("search", False)
+        parts = parts_of(reference.quantize(first_rows, band.scheme, search=search))
         return _QuantizedAnswer(band.repeat(parts), band, first_rows)
 
 

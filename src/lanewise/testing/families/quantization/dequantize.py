@@ -19,7 +19,7 @@ from lanewise.peers.arguments import (
 )
 from lanewise.peers.base import Array, Call
 from lanewise.reference import quantization
-from lanewise.schemes import E8M0, Quantized
+from lanewise.schemes import E8M0, GgufScheme, Quantized
 from lanewise.testing.definition import values
 from lanewise.testing.definition.benchmark import Benchmark, Shape
 from lanewise.testing.definition.cases import (
@@ -36,7 +36,7 @@ from lanewise.testing.definition.cases import (
 )
 from lanewise.testing.definition.expected import Expected
 from lanewise.testing.definition.models import Expect
-from lanewise.testing.families.quantization import mistakes
+from lanewise.testing.families.quantization import gguf, mistakes
 from lanewise.testing.families.quantization.benchmark import DequantizeBenchmark
 from lanewise.testing.families.quantization.inputs import Inputs, schemes, shapes
 from lanewise.testing.families.quantization.mistakes import Mistake, rounded_to
@@ -108,6 +108,7 @@ class DequantizeDefinition(Definition):
             with_nan = partial(inputs.holding, specials=values.make([np.nan], sweep.format))
             yield case("nan", _random_codes(inputs, few, with_nan))
             yield case("range", _every_code(inputs, inputs.shape(2**14), sweep.is_own))
+        yield from gguf.dequantize_cases(sweep)
 
     def expect(self, call: Call, audience: Audience) -> Expected:
         given = DequantizeArguments.of(call)
@@ -128,6 +129,11 @@ class DequantizeDefinition(Definition):
     def crop(self, call: Call, axis: int, kept: slice) -> Call:
         q = DequantizeArguments.of(call).q
         codes, *others = call.arrays
+        if isinstance(q.scheme, GgufScheme):
+            cuts_a_block = axis == codes.ndim - 1 and (
+                kept.start % q.scheme.size or kept.stop % q.scheme.size
+            )
+            return call if cuts_a_block else with_first(call, take(codes, axis, kept))
         per_byte = 2 if q.scheme.bits == 4 and axis == codes.ndim - 1 else 1
         extent = q.scheme.block_shape(q.shape)[axis]
         start, stop = per_byte * kept.start, min(per_byte * kept.stop, q.shape[axis])
@@ -181,13 +187,18 @@ def _with(q: Quantized, **parts: Any) -> Quantized:
 
 
 def _misreading(expect: Expect, mistake: Mistake, call: Call) -> Expected | None:
-    for names, codes in mistakes.layouts(call.arrays[0], scheme_in(call.options)):
+    scheme = scheme_in(call.options)
+    if isinstance(scheme, GgufScheme):
+        return None
+    for names, codes in mistakes.layouts(call.arrays[0], scheme):
         if mistake in names:
             return expect(with_first(call, codes))
     return None
 
 
-def _computing(formula: Formula, call: Call) -> Expected:
+def _computing(formula: Formula, call: Call) -> Expected | None:
     given = DequantizeArguments.of(call)
+    if isinstance(given.q.scheme, GgufScheme):
+        return None
     numbers = Numbers.of(call.arrays, given.q.scheme, given.q.shape)
     return Expected((reference.cast(formula(numbers, given.to.dtype), given.to),))

@@ -18,7 +18,7 @@ from lanewise.formats import FORMATS, Format
 from lanewise.peers.arguments import scheme_in
 from lanewise.peers.base import Array
 from lanewise.reference import quantization
-from lanewise.schemes import E8M0, SCHEMES, Scheme
+from lanewise.schemes import E8M0, SCHEMES, GgufScheme, Scheme
 from lanewise.testing.definition import values
 from lanewise.testing.definition.benchmark import Shape
 from lanewise.testing.definition.cases import DENSE, CaseLayout, Sweep
@@ -239,7 +239,7 @@ _OTHER_SCHEMES = (
 
 
 def schemes(sweep: Sweep) -> Iterator[tuple[Any, Inputs]]:
-    """Each value of the option `scheme`, with the maker of its inputs."""
+    """Each value of `scheme` that is no GGUF type, with the maker of its inputs."""
     if "scheme" in sweep.fixed:
         chosen = [sweep.fixed["scheme"]]
     elif sweep.is_own:
@@ -248,7 +248,8 @@ def schemes(sweep: Sweep) -> Iterator[tuple[Any, Inputs]]:
         chosen = [*SCHEMES, _ASYMMETRIC]
     for scheme in chosen:
         resolved = scheme_in({"scheme": scheme, **sweep.fixed})
-        yield scheme, Inputs(sweep.generator(scheme), resolved, sweep.format)
+        if not isinstance(resolved, GgufScheme):
+            yield scheme, Inputs(sweep.generator(scheme), resolved, sweep.format)
 
 
 def shapes(sweep: Sweep, inputs: Inputs) -> Iterator[tuple[str, Shape, CaseLayout]]:

@@ -11,7 +11,7 @@ import numpy as np
 from lanewise import reference
 from lanewise.peers.arguments import SCHEME_FIELDS, QuantizeArguments, parts_of
 from lanewise.peers.base import Array, Call
-from lanewise.schemes import E8M0
+from lanewise.schemes import E8M0, GgufScheme
 from lanewise.testing.definition import values
 from lanewise.testing.definition.benchmark import Benchmark
 from lanewise.testing.definition.cases import (
@@ -22,9 +22,11 @@ from lanewise.testing.definition.cases import (
     Model,
     Sweep,
     take,
+    with_first,
 )
 from lanewise.testing.definition.expected import Expected, Mask, Outputs
 from lanewise.testing.definition.models import Expect
+from lanewise.testing.families.quantization import gguf
 from lanewise.testing.families.quantization.benchmark import QuantizeBenchmark
 from lanewise.testing.families.quantization.diagnosis import ExpectedQuantized, Explained
 from lanewise.testing.families.quantization.inputs import Inputs, schemes, shapes
@@ -61,15 +63,19 @@ class QuantizeDefinition(Definition):
     types = values.FLOATS
     arguments = ("x", "scales", "zero_points")
     results = ("codes", "scales", "zero points or global scale")
-    options = ("scheme", *SCHEME_FIELDS)
+    options = ("scheme", "search", *SCHEME_FIELDS)
     required = ("scheme",)
-    flags = ("symmetric",)
+    flags = ("symmetric", "search")
     conventions = _CONVENTIONS
     position = 60
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:
         for scheme, inputs in schemes(sweep):
             case = partial(sweep.case, scheme=scheme)
+            if sweep.is_own or sweep.fixed.get("search"):
+                yield from _searches(sweep, scheme, inputs)
+            if sweep.fixed.get("search"):
+                continue
             # Others get exact values, so that a fault of rounding is not taken for one of size.
             draw = inputs.extremes if sweep.is_own else inputs.exact
             for check, shape, layout in shapes(sweep, inputs):
@@ -91,30 +97,33 @@ class QuantizeDefinition(Definition):
             if not sweep.is_shared:
                 for check, arrays in _with_given_scales(inputs):
                     yield case(check, *arrays)
+        yield from gguf.quantize_cases(sweep)
 
-    def expect(self, call: Call, audience: Audience) -> ExpectedQuantized:
-        given = QuantizeArguments.of(call)
-        q = reference.quantize(
-            given.x, given.scheme, scales=given.scales, zero_points=given.zero_points
-        )
-        return ExpectedQuantized(parts_of(q), given, audience.exact)
+    def expect(self, call: Call, audience: Audience) -> Expected:
+        arguments = QuantizeArguments.of(call)
+        parts = parts_of(reference.quantize(arguments.x, arguments.scheme, **arguments.given))
+        if not arguments.search and not isinstance(arguments.scheme, GgufScheme):
+            return ExpectedQuantized(parts, arguments, audience.exact)
+        return Expected(parts) if audience.exact else gguf.AsAccurate(parts, arguments)
 
     def models(self, expect: Expect) -> Iterator[Model]:
         # Every model reads the same diagnosis, which the answer keeps. It keeps its call alive too.
         answers: dict[int, tuple[Call, Expected]] = {}
 
-        def explained(mistake: Mistake, call: Call) -> Expected:
+        def explained(mistake: Mistake, call: Call) -> Expected | None:
             if id(call) not in answers:
                 answers[id(call)] = call, expect(call)
             _, right = answers[id(call)]
-            assert isinstance(right, ExpectedQuantized)
+            if not isinstance(right, ExpectedQuantized):
+                return None
             return Explained(right.arrays, right, mistake)
 
         for mistake in Mistake:
             yield Model(mistake.value, partial(explained, mistake), partial=True)
 
     def excused(self, trait: str, expected: Expected, actual: Outputs) -> Mask:
-        assert isinstance(expected, ExpectedQuantized)
+        if not isinstance(expected, ExpectedQuantized):
+            return np.zeros(actual[0].shape, bool)
         scheme = expected.call.scheme
         if trait == "nan":
             excused = _meets_nan(expected)
@@ -128,7 +137,11 @@ class QuantizeDefinition(Definition):
         return by_byte(excused, scheme) & ~by_byte(is_left, scheme)
 
     def variant(self, call: Call) -> object:
-        return call.options["scheme"], len(call.arrays)
+        return call.options["scheme"], call.options.get("search"), len(call.arrays)
+
+    def argument_names(self, call: Call) -> tuple[str, ...]:
+        names = ("x", "importance") if call.options.get("search") else self.arguments
+        return names[: len(call.arrays)]
 
     def admits(self, call: Call) -> bool:
         """With fewer elements, the codes could not be told from the scales by their size."""
@@ -137,6 +150,9 @@ class QuantizeDefinition(Definition):
     def crop(self, call: Call, axis: int, kept: slice) -> Call:
         given = QuantizeArguments.of(call)
         x, *per_block = call.arrays
+        if given.search or isinstance(given.scheme, GgufScheme):
+            # A search is judged by whole rows.
+            return call if axis == x.ndim - 1 else with_first(call, take(x, axis, kept))
         if per_block and per_block[0].shape[axis] > 1:
             extent = given.scheme.block_shape(x.shape)[axis]
             if kept.start % extent:
@@ -147,6 +163,23 @@ class QuantizeDefinition(Definition):
 
     def benchmark(self) -> Benchmark:
         return QuantizeBenchmark(self.name, self.options)
+
+
+def _searches(sweep: Sweep, scheme: object, inputs: Inputs) -> Iterator[Case]:
+    if sweep.fixed.get("search") is False:
+        return
+    case = partial(sweep.case, "options", scheme=scheme, search=True)
+    if not sweep.is_own:
+        # Rows are judged by their error, and in a short one luck would decide.
+        yield case(
+            gguf.weights(inputs.rng, (*inputs.shape(0)[:-1], 16 * inputs.extents[-1]), sweep)
+        )
+        return
+    *leading, rows, columns = inputs.extents
+    x = inputs.extremes((*leading, 2 * rows + 1, 2 * columns + 3))
+    yield case(x, gguf.importance(inputs.rng, x.shape[-1]))
+    if not sweep.is_shared:
+        yield case(gguf.weights(inputs.rng, inputs.shape(_MANY), sweep))
 
 
 def _with_given_scales(inputs: Inputs) -> Iterator[tuple[str, list[Array]]]:
