@@ -152,6 +152,11 @@ def quantizers():
         names = tuple(name for name in PARTS if getattr(q, name) is not None)
         options = {"scheme": scheme, "padded": scheme.bits == 4, "dtype": x.dtype.name}
         yield case(flat_dequantize(names), *arrays_of(q), **options)
+    guided, importance = flat_quantize(("x", "importance")), rates(512)
+    for name in ("int4_asym", "q4_k"):
+        yield case(guided, tame((3, 512)), importance, scheme=name, search=True)
+    codes = reference.quantize(tame((3, 96)), "q5_0").codes
+    yield case(flat_dequantize(("codes",)), codes, scheme="q5_0", padded=False, dtype="float16")
     given = flat_quantize(("x", "scales"))
     yield case(given, weights((5, 333)), np.float32([0.3]), scheme=SCHEMES["fp8"])
 

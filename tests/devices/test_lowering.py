@@ -14,6 +14,7 @@ from export.linked import FROM_LIBC, needed
 
 import lanewise as lw
 from lanewise.kernels.launch import trace
+from lanewise.kernels.quantize.gguf import EncodingKernel
 from lanewise.kernels.schedules.reduce.recount_kernel import RecountKernel
 from lanewise.lang import Module
 from lanewise.targets import TARGETS
@@ -124,8 +125,8 @@ def assert_exact_ptx(cases, name, ptxas):
         ptxas(ptx, GPU_TARGETS[name].cpu)
         assert not INEXACT.findall(ptx.decode()), kernel
         assert b".extern" not in ptx, kernel
-        # A tally is indexed at run time, so it alone cannot be kept in registers.
-        assert b".local" not in ptx or isinstance(kernel, RecountKernel), kernel
+        # A tally and a panel are indexed at run time, so they cannot be kept in registers.
+        assert b".local" not in ptx or isinstance(kernel, RecountKernel | EncodingKernel), kernel
 
 
 LARGE = lw.Spec(2**25, "float32")

@@ -490,7 +490,8 @@ class QuantizeArguments(Arguments):
         scheme, (x, *others) = scheme_in(call.options), call.arrays
         if call.options.get("search"):
             return cls(scheme, x, search=True, importance=others[0] if others else None)
-        return cls(scheme, x, **dict(zip(("scales", "zero_points"), others, strict=False)))
+        scales, zero_points, *_ = *others, None, None
+        return cls(scheme, x, scales, zero_points)
 
     @property
     def given(self) -> dict[str, Any]:

@@ -84,8 +84,8 @@ class QuantizerCall:
         if quantize.search:
             named |= self._option("search", True)
         named |= self._option("scheme", quantize.scheme)
-        if self._call.out is not None:
-            parts = [self._kind.wrap(part) for part in self._call.out]
+        if (out := self._call.out) is not None:
+            parts = [self._kind.wrap(part) for part in (out if isinstance(out, tuple) else (out,))]
             named["out"] = from_parts(parts, self.scheme, self.shape)
         return [x], named
 

@@ -25,6 +25,7 @@ from lanewise.kernels.schedules.block.panel import (
     Neighbours,
     Panel,
     PanelArguments,
+    Spilled,
     accesses_of,
     lanes_of,
     panel_arguments,
@@ -37,8 +38,6 @@ from lanewise.targets.grid import Grid, count_items
 
 Index = tuple[Lanes, ...]
 """A number for each axis."""
-
-_PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class ToGguf(Description):
         arguments = panel_arguments(scheme.block_shape(x.layout.shape), x, importance, outputs)
         *read, codes = accesses_of([*inputs, *outputs], arguments.axes[-1])
         neighbours = Neighbours.of(arguments.axes, max(lanes_of(target) // scheme.sub_blocks, 1))
-        kernel = EncodingKernel(scheme, self.search, tuple(read), codes, neighbours)
+        kernel = EncodingKernel(scheme, self.search, tuple(read), codes, neighbours, _ahead(target))
         checks = checks_of(target, scheme, dict(zip(["importance"], importance, strict=False)))
         return _Fixed([*checks, panel_launch(kernel, arguments, is_search=self.search)])
 
@@ -91,7 +90,14 @@ class FromGguf(Description):
         items = count_items([axis.blocks for axis in arguments.axes], grain)
         cost = math.prod(y.layout.shape) * F32.size
         return _Fixed(
-            [Launch(DecodingKernel(self.scheme, values, codes, grain), arguments, items, cost)]
+            [
+                Launch(
+                    DecodingKernel(self.scheme, values, codes, grain, _ahead(target)),
+                    arguments,
+                    items,
+                    cost,
+                )
+            ]
         )
 
 
@@ -100,6 +106,11 @@ def _footprint(scheme: GgufScheme, shape: tuple[int, ...]) -> Footprint:
     values, (width,) = tuple(map(Reach, range(len(shape)))), scheme.codes_shape((scheme.length,))
     codes = (*values[:-1], Reach(len(shape) - 1, scheme.length, width=width))
     return Footprint(shape, scheme.block_shape(shape), (values,), (codes,))
+
+
+def _ahead(target: Target) -> int:
+    """How many bytes ahead the wide array is prefetched."""
+    return 0 if target.is_device else target.tuning.prefetch_distance
 
 
 class _Fixed(Schedule[str]):
@@ -127,6 +138,7 @@ class EncodingKernel:
     inputs: tuple[Access, ...]
     codes: Access
     neighbours: Neighbours
+    prefetch: int
 
     def trace(self, grid: Grid, arguments: PanelArguments[Lanes, Pointer]) -> None:
         scheme, parts = self.scheme, self.scheme.sub_blocks
@@ -155,7 +167,8 @@ class EncodingKernel:
             # Lanes that have no block of their own repeat the last one.
             start = self._start(array, strides, length, first, minimum(number, count - 1))
             panel.copy(number * parts, access, start, strides[-1], length)
-            access.prefetch(start, length, _PREFETCH_BYTES)
+            if self.prefetch:
+                access.prefetch(start, length, self.prefetch)
         panel.transpose()
         return panel
 
@@ -166,17 +179,17 @@ class EncodingKernel:
         between = (*strides[:-1], strides[-1] * entries)
         return advanced(array, first, between) + number * between[self.neighbours.axis]
 
-    def _encoded(self, fitter: Fitter) -> tuple[Pointer, list[_Spilled], list[_Spilled]]:
+    def _encoded(self, fitter: Fitter) -> tuple[Pointer, list[Spilled], list[Spilled]]:
         """A block that is not valid gets a NaN scale, and zeros in all its other bytes."""
         (fit, is_valid), panel = fitter.fit(), fitter.values
         kinds = 1 if self.scheme.symmetric else 2
         invalid_scales = (nan_code(FLOAT16), 0)[:kinds]
         scales = [
-            _Spilled(where(is_valid, *x)) for x in zip(fit.scales, invalid_scales, strict=False)
+            Spilled(where(is_valid, *x)) for x in zip(fit.scales, invalid_scales, strict=False)
         ]
-        multiples = [_Spilled(where(is_valid, x, 0).to(I32).to(U8)) for x in fit.multiples[:kinds]]
-        reciprocals, origins = _Spilled(reciprocal_of(fit.line.step)), _Spilled(fit.line.origin)
-        kept = _Spilled(all_ones(is_valid, I32))
+        multiples = [Spilled(where(is_valid, x, 0).to(I32).to(U8)) for x in fit.multiples[:kinds]]
+        reciprocals, origins = Spilled(reciprocal_of(fit.line.step)), Spilled(fit.line.origin)
+        kept = Spilled(all_ones(is_valid, I32))
         codes = stack_buffer(panel.width * panel.length)
         for lane in loop(0, panel.width):
             x = panel.row(lane).load(F32, panel.length)
@@ -185,23 +198,13 @@ class EncodingKernel:
         return codes, scales, multiples
 
 
-class _Spilled:
-    """Lanes on the stack, from where a loop can take them one by one."""
-
-    def __init__(self, lanes: Lanes) -> None:
-        self._type, self._buffer = lanes.type, stack_buffer(lanes.width * lanes.type.size)
-        self._buffer.store(lanes)
-
-    def at(self, lane: Lanes, width: int = 1) -> Lanes:
-        return (self._buffer + lane * self._type.size).load(self._type, width)
-
-
 @dataclass(frozen=True)
 class DecodingKernel:
     scheme: GgufScheme
     values: Access
     codes: Access
     grain: int
+    prefetch: int
 
     def trace(self, grid: Grid, arguments: PanelArguments[Lanes, Pointer]) -> None:
         scheme, format, axes = self.scheme, self.values.format, arguments.axes
@@ -222,5 +225,6 @@ class DecodingKernel:
                     y = steps[part] * block.read_codes(range(first, first + length))
                     y = y + origins[0][part] if origins else y
                     place = values + (number * scheme.length + first) * value_stride
-                    self.values.prefetch(place, length, _PREFETCH_BYTES)
+                    if self.prefetch:
+                        self.values.prefetch(place, length, self.prefetch)
                     self.values.store(place, value_strides[-1], cast(y))

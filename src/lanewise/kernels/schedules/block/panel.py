@@ -67,8 +67,7 @@ class Panel:
         def move(start: Lanes | int, stop: Lanes | int, width: int) -> None:
             for position in loop(start, stop, width):
                 place = at + position * access.stride(stride)
-                values = decode(access.load(place, stride, width), access.format).to(F32)
-                (row + position * F32.size).store(values)
+                (row + position * F32.size).store(_as_float32(access, place, stride, width))
 
         if isinstance(count, int):
             move(0, count, piece)
@@ -96,9 +95,24 @@ class Panel:
                 (self._columns + (first + number) * (self.width * F32.size)).store(column)
 
 
+def _as_float32(access: Access, at: Pointer, stride: Lanes, width: int) -> Lanes:
+    return decode(access.load(at, stride, width), access.format).to(F32)
+
+
 def _load(at: Pointer, width: int) -> Lanes:
     """A panel's vectors are aligned, which saves a device from testing for that."""
     return Pointer(at.name, at.space, aligned=True).load(F32, width)
+
+
+class Spilled:
+    """Lanes on the stack, from where a loop can take them one by one."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self._type, self._buffer = lanes.type, stack_buffer(lanes.width * lanes.type.size)
+        self._buffer.store(lanes)
+
+    def at(self, lane: Lanes, width: int = 1) -> Lanes:
+        return (self._buffer + lane * self._type.size).load(self._type, width)
 
 
 class PanelArguments(NamedTuple, Generic[N, P]):
@@ -211,11 +225,12 @@ class SearchKernel:
             for number, (access, pointer, lanes) in enumerate(results, len(self.inputs)):
                 strides = tuple(axis.strides[number] for axis in arguments.axes)
                 place, stride = advanced(pointer, first, strides), strides[self.neighbours.axis]
-                buffer = stack_buffer(self.neighbours.count * lanes.type.size)
-                buffer.store(lanes.spread(self.neighbours.count))
+                if self.neighbours.count == 1:
+                    access.store(place, stride, lanes)
+                    continue
+                entries = Spilled(lanes)
                 for lane in loop(0, count):
-                    entry = (buffer + lane * lanes.type.size).load(lanes.type)
-                    access.store(place + lane * stride, stride, entry)
+                    access.store(place + lane * stride, stride, entries.at(lane))
 
 
 class Blocks:
@@ -232,29 +247,37 @@ class Blocks:
         self._kernel, self._axes, self._count = kernel, arguments.axes, count
         self._pointers = (arguments.values, *arguments.importance)
         self._corner = tuple(n * axis.block for n, axis in zip(first, self._axes, strict=True))
-        self._panels = [Panel(self.width, kernel.length) for _ in kernel.inputs]
+        if self.width > 1:
+            self._panels = [Panel(self.width, kernel.length) for _ in kernel.inputs]
         if kernel.fits:
-            self._fill(self._corner, len(self._panels))
+            self._fill(self._corner, len(kernel.inputs))
 
     def values(self) -> Iterator[Lanes]:
         """Loops over the positions in a block, in row-major order."""
-        for position in self._positions(1):
-            yield self._panels[0].column(position)
+        for (values,) in self._columns(1):
+            yield values
 
     def weighted(self) -> Iterator[tuple[Lanes, Lanes | None]]:
         """The same loop, with each value's importance if there is one."""
-        values, *importance = self._panels
-        for position in self._positions(len(self._panels)):
-            yield values.column(position), importance[0].column(position) if importance else None
+        for values, *importance in self._columns(len(self._pointers)):
+            yield values, importance[0] if importance else None
 
-    def _positions(self, panels: int) -> Iterator[Lanes]:
+    def _columns(self, arrays: int) -> Iterator[list[Lanes]]:
         length = self._kernel.length
-        if self._kernel.fits:
-            yield from loop(0, length)
-            return
-        for index in self._pieces(()):
-            self._fill(index, panels)
-            yield from loop(0, minimum(self._corner[-1] + self._axes[-1].block - index[-1], length))
+        for index in [self._corner] if self._kernel.fits else self._pieces(()):
+            if self.width == 1:  # A single lane reads its block where it lies.
+                yield [self._element(array, index) for array in range(arrays)]
+                continue
+            if not self._kernel.fits:
+                self._fill(index, arrays)
+            left = self._corner[-1] + self._axes[-1].block - index[-1]
+            for position in loop(0, length if self._kernel.fits else minimum(left, length)):
+                yield [panel.column(position) for panel in self._panels[:arrays]]
+
+    def _element(self, array: int, index: tuple[Lanes, ...]) -> Lanes:
+        strides = tuple(axis.strides[array] for axis in self._axes)
+        place = advanced(self._pointers[array], index, strides)
+        return _as_float32(self._kernel.inputs[array], place, strides[-1], 1)
 
     def _pieces(self, index: tuple[Lanes, ...]) -> Iterator[tuple[Lanes, ...]]:
         """Loops over where each piece of the first block starts."""
@@ -301,9 +324,8 @@ def search_launch(
     """The launch that writes the per-block `results` from the values and any importance."""
     arguments = panel_arguments(block, inputs[0], inputs[1:], results, shared)
     *outer, last = arguments.axes
-    length = min(max(next_power_of_two(last.block), _SIDE), _LONGEST_PANEL)
-    if target.is_device:
-        length = _SIDE  # A thread has little memory of its own.
+    width = lanes_of(target)
+    length = min(max(next_power_of_two(last.block), _SIDE), _LONGEST_PANEL) if width > 1 else 1
 
     def singly(operands: Sequence[Operand]) -> tuple[Access, ...]:
         return tuple(Access.of(layout, layout.format.size) for _, layout in operands)
@@ -313,8 +335,8 @@ def search_launch(
         accesses_of(inputs, last),
         singly(results),
         singly(shared),
-        Neighbours.of(arguments.axes, lanes_of(target)),
+        Neighbours.of(arguments.axes, width),
         length,
-        fits=last.block <= length and all(axis.block == 1 for axis in outer),
+        fits=width > 1 and last.block <= length and all(axis.block == 1 for axis in outer),
     )
     return panel_launch(kernel, arguments)

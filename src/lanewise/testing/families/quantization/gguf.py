@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -59,28 +60,29 @@ def importance(rng: np.random.Generator, columns: int) -> Array:
 
 def quantize_cases(sweep: Sweep) -> Iterator[Case]:
     for scheme in _schemes(sweep):
-        rng, options = sweep.generator(scheme), {"scheme": scheme.name}
+        rng, case = sweep.generator(scheme), partial(sweep.case, scheme=scheme.name)
         inputs = Inputs(rng, Scheme("int4", (32,), scale_dtype="float16"), sweep.format)
         for check, shape, layout in _shapes(sweep, scheme):
             is_hard = sweep.is_own and all(shape)
             x = inputs.extremes(shape) if is_hard else weights(rng, shape, sweep)
-            yield sweep.case(check, x, layout=layout, **options)
+            yield case(check, x, layout=layout)
         x = weights(rng, (9, 1024), sweep)
-        yield sweep.case("rounding", x, **options)
-        yield sweep.case("all-zero", np.zeros_like(x), **options)
+        yield case("rounding", x)
+        yield case("all-zero", np.zeros_like(x))
         if sweep.is_own:
             x[::2] = inputs.extremes(x.shape)[::2]
-            yield sweep.case("options", x, importance(rng, 1024), search=True, **options)
+            yield case("options", x, importance(rng, 1024), search=True)
 
 
 def dequantize_cases(sweep: Sweep) -> Iterator[Case]:
     for scheme in _schemes(sweep):
-        rng, options = sweep.generator(scheme), {"scheme": scheme.name, "dtype": sweep.format.name}
+        rng = sweep.generator(scheme)
+        case = partial(sweep.case, scheme=scheme.name, dtype=sweep.format.name)
         for check, shape, layout in _shapes(sweep, scheme):
             codes = reference.quantize(weights(rng, shape, sweep), scheme).codes
-            yield sweep.case(check, codes, layout=layout, **options)
+            yield case(check, codes, layout=layout)
         any_bytes = rng.integers(0, 256, scheme.codes_shape((16, 1024)), np.uint8)
-        yield sweep.case("range", any_bytes, **options)
+        yield case("range", any_bytes)
 
 
 def _schemes(sweep: Sweep) -> list[GgufScheme]:
