@@ -15,7 +15,7 @@ from export.linked import FROM_LIBC, needed
 import lanewise as lw
 from lanewise.kernels.launch import trace
 from lanewise.kernels.quantize.gguf import EncodingKernel
-from lanewise.kernels.schedules.reduce.recount_kernel import RecountKernel
+from lanewise.kernels.schedules.reduce.recount import RecountKernel
 from lanewise.lang import Module
 from lanewise.targets import TARGETS
 from lanewise.targets.cuda import GPU_TARGETS, gpu_target

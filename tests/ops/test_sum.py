@@ -15,10 +15,9 @@ from platforms import needs
 import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS
-from lanewise.kernels.block_sum import BlockSum
 from lanewise.kernels.descriptions import Reduce
-from lanewise.kernels.float_sums import exact_sum
-from lanewise.kernels.reducer import BLOCK_LENGTH
+from lanewise.kernels.exact_sum import NarrowSubtotal, exact_sum
+from lanewise.kernels.reducer import SUBTOTAL_LENGTH
 from lanewise.kernels.wrappers import Flagged, OnLoad, OnStore, Wrapper
 from lanewise.runtime.arrays import evaluate
 from lanewise.testing.families.summation import cancelling, near_tie
@@ -147,7 +146,7 @@ def test_ties_zeros_and_nans_need_no_recount(dtype):
     assert flags.tolist() == [0, 0, 0, 0, 1]
 
 
-class WithBound(BlockSum):
+class WithBound(NarrowSubtotal):
     results = (FORMATS["float64"],) * 2
 
     def finish(self, state, counts):
@@ -155,12 +154,12 @@ class WithBound(BlockSum):
 
 
 @pytest.mark.parametrize("dtype", mostly_slow(["float32", "bfloat16", "float16"], "float32"))
-def test_a_block_bounds_its_error_and_knows_when_it_has_none(dtype):
+def test_a_subtotal_bounds_its_error_and_knows_when_it_has_none(dtype):
     """Each column has large elements, one that is smaller by some binades, and maybe a zero."""
     format = FORMATS[dtype]
     last_place = 2.0**-format.fraction_bits
     gaps = np.arange(min(60, 2 * format.bias)).repeat(2)
-    x = np.full((BLOCK_LENGTH, gaps.size), (2 - last_place) * 2.0**format.bias)
+    x = np.full((SUBTOTAL_LENGTH, gaps.size), (2 - last_place) * 2.0**format.bias)
     x[-1] = -(1 + last_place) * 2.0 ** (format.bias - gaps)
     x[0, ::2] = 0
     totals, bounds = evaluate(Reduce(WithBound(format), (0,)), [reference.cast(x, dtype)])
@@ -170,8 +169,8 @@ def test_a_block_bounds_its_error_and_knows_when_it_has_none(dtype):
 
 
 @EACH_TARGET
-def test_what_a_block_loses_is_recounted(target):
-    """The large elements cancel within each block, after they have swallowed a small one."""
+def test_what_a_subtotal_loses_is_recounted(target):
+    """The large elements cancel within each subtotal, after they have swallowed a small one."""
     x = np.zeros((40, 128), "float32")
     x[9], x[10], x[11] = 2.0**60, noise(128, "float32"), -(2.0**60)
     for axis in None, 0:

@@ -15,11 +15,11 @@ from lanewise import reference
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map, Reduce, Window
 from lanewise.kernels.geometry import WindowAxis
+from lanewise.kernels.reducer import IntegerSum
 from lanewise.kernels.schedules.block import BlockVariant
 from lanewise.kernels.schedules.map import MapVariant
 from lanewise.kernels.schedules.reduce import ReduceVariant
 from lanewise.kernels.schedules.window import strategies_for
-from lanewise.kernels.sums import IntegerSum
 from lanewise.kernels.wrappers import OnLoad, OnStore
 from lanewise.lang import I32, I64
 from lanewise.ops.quantize import describe_dequantize, describe_quantize

@@ -132,7 +132,7 @@ def fork_in_the_first_calls():
 def fork_in_the_first_import():
     """The fork comes while the other thread is loading an operator, and then its schedule."""
     started = threading.Semaphore(0)
-    slow_modules = "lanewise.kernels.float_sums", "lanewise.kernels.schedules.reduce.subgroups"
+    slow_modules = "lanewise.kernels.exact_sum", "lanewise.kernels.schedules.reduce.subgroups"
 
     def dawdle(event, arguments):
         if event == "import" and arguments[0] in slow_modules:

@@ -27,8 +27,8 @@ from lanewise.kernels.layout import Address, Layout, Operand
 from lanewise.kernels.pooling.floats import FloatSum, float_reducers
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules.window.axes import ResultAxis, bind_window
-from lanewise.kernels.schedules.window.call import WindowConfig
-from lanewise.kernels.schedules.window.single import OneWindow
+from lanewise.kernels.schedules.window.kernel import OneWindow
+from lanewise.kernels.schedules.window.strategy import WindowConfig
 from lanewise.lang import I64, MASK, Lanes, Pointer, constant, when
 from lanewise.targets import CpuTarget
 

@@ -342,8 +342,8 @@ class Window(_WithReducer):
             )
             if not along.cells == along.outputs == along.size == 1
         ]
-        # A sum in blocks takes its order from the number of pooled axes.
-        if not kept or self.reducer.block is not None:
+        # A sum of subtotals takes its order from the number of pooled axes.
+        if not kept or self.reducer.subtotal is not None:
             return self
         axes, windows = zip(*kept, strict=True)
         return replace(self, axes=axes, windows=windows)

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from lanewise.formats import Format
-from lanewise.lang import Lanes, Pointer, Variable, where
+from lanewise.formats import FORMATS, Format
+from lanewise.kernels.access import storage_type
+from lanewise.lang import Lanes, Pointer, Type, Variable, constant, where
 
 State = TypeVar("State", bound=tuple[Any, ...])
 """What a reducer has gathered so far: a named tuple of lanes, or of other states."""
@@ -23,9 +25,9 @@ With "by_axis" a window is reduced along its first axis, those results along the
 With "row_major" the elements join the state one at a time. Only a window can keep these two.
 """
 
-# The most elements that `Reducer.block` takes. A float32 sum of so many is still within the error
-# bound of pooling, and `BlockSum` works out its own bound from this number.
-BLOCK_LENGTH = 28
+# The most elements that `Reducer.subtotal` takes. A float32 sum of so many is still within the
+# error bound of pooling.
+SUBTOTAL_LENGTH = 28
 ADDS_BETWEEN_CARRIES = 1 << 28
 
 
@@ -147,18 +149,18 @@ class Reducer(ABC, Generic[State]):
         """A mask of the lanes in which `finish` may be wrong."""
         raise NotImplementedError
 
-    # Many elements can be summed in a cheaper way, a block at a time.
+    # Many elements can be summed in a cheaper way, a few at a time.
 
     @property
-    def block(self) -> Reducer[Any] | None:
-        """A cheaper reducer for up to `BLOCK_LENGTH` elements.
+    def subtotal(self) -> Reducer[Any] | None:
+        """A cheaper reducer for up to `SUBTOTAL_LENGTH` elements.
 
         Pooling must use it along a window's first axis. A reduction may use it for any elements.
         """
         return None
 
     def widen(self, state: Any) -> State:
-        """A state of `block` as a state of this reducer."""
+        """A state of `subtotal` as a state of this reducer."""
         raise NotImplementedError
 
     # A reduction can write arrays of its input's shape while it reads.
@@ -232,3 +234,39 @@ class Accumulator(Generic[State]):
     @state.setter
     def state(self, new: State) -> None:
         map_state(lambda variable, lanes: setattr(variable, "value", lanes), self._variables, new)
+
+
+class Total(NamedTuple):
+    value: Lanes
+
+
+@dataclass(frozen=True)
+class IntegerSum(Reducer[Total]):
+    """The simplest reducer. It adds in the `accumulator` type and stores `format`. Both wrap."""
+
+    format: Format
+    accumulator: Type
+
+    @property
+    def results(self) -> tuple[Format, ...]:
+        return (self.format,)
+
+    @property
+    def lane_size(self) -> int:
+        return self.accumulator.size
+
+    @property
+    def packed_formats(self) -> tuple[Format, ...]:
+        return (FORMATS[repr(self.accumulator)],)
+
+    def identity(self) -> Total:
+        return Total(constant(0, self.accumulator))
+
+    def lift(self, elements: Elements) -> Total:
+        return Total(elements.stored.to(self.accumulator))
+
+    def merge(self, earlier: Total, later: Total) -> Total:
+        return Total(earlier.value + later.value)
+
+    def finish(self, state: Total, counts: Counts) -> tuple[Lanes, ...]:
+        return (state.value.to(storage_type(self.format)),)

@@ -6,20 +6,20 @@ from collections.abc import Callable
 
 from lanewise.lang import Lanes, concatenate, opaque
 
-# Every vector unit can interleave two vectors cheaply within each block of this many bytes.
-BLOCK_BYTES = 16
+# Every vector unit can interleave two vectors cheaply within each segment of this many bytes.
+SEGMENT_BYTES = 16
 
 
-def transposed(block_at: Callable[[int, int], Lanes], rows: int, columns: int) -> list[Lanes]:
-    """The columns of a matrix, of which `block_at(row, column)` gives a block's worth of lanes.
+def transposed(segment_at: Callable[[int, int], Lanes], rows: int, columns: int) -> list[Lanes]:
+    """The columns of a matrix, of which `segment_at(row, column)` gives a segment's worth of lanes.
 
-    Both extents are powers of two, and at least a block long. Whole blocks are first put in the
-    vectors where they belong, which loads can do by themselves. No lane then leaves its block.
+    Both extents are powers of two, and at least a segment long. Whole segments are first put in the
+    vectors where they belong, which loads can do by themselves. No lane then leaves its segment.
     """
-    side, result = block_at(0, 0).width, []
+    side, result = segment_at(0, 0).width, []
     for column in range(0, columns, side):
         vectors = [
-            concatenate([block_at(row, column) for row in range(first, rows, side)])
+            concatenate([segment_at(row, column) for row in range(first, rows, side)])
             for first in range(side)
         ]
         # A perfect shuffle, repeated once for each bit of an index, swaps the rows and columns.
@@ -31,7 +31,7 @@ def transposed(block_at: Callable[[int, int], Lanes], rows: int, columns: int) -
 
 
 def _interleaved(a: Lanes, b: Lanes, side: int, half: int) -> Lanes:
-    """In each block, the low or high half of `a`'s lanes taking turns with those of `b`."""
+    """In each segment, the low or high half of `a`'s lanes taking turns with those of `b`."""
     lanes = [lane for lane in range(a.width) if lane % side // (side // 2) == half]
     order = [lane + offset for lane in lanes for offset in (0, a.width)]
     return opaque(concatenate([a, b]).shuffle(order))

@@ -60,8 +60,8 @@ class Wrapper(Reducer[Any]):
         return None if self.inner.unordered is None else replace(self, inner=self.inner.unordered)
 
     @property
-    def block(self) -> Reducer[Any] | None:
-        return None if self.inner.block is None else replace(self, inner=self.inner.block)
+    def subtotal(self) -> Reducer[Any] | None:
+        return None if self.inner.subtotal is None else replace(self, inner=self.inner.subtotal)
 
     @property
     def tally(self) -> Tally[Any] | None:
@@ -191,7 +191,7 @@ class Resumed(Wrapper):
         return ()
 
     @property
-    def block(self) -> None:
+    def subtotal(self) -> None:
         """The cheaper reducer takes elements, and these inputs are states."""
         return None
 

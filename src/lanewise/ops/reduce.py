@@ -10,10 +10,10 @@ from lanewise.formats import FORMATS, format_of
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Reduce
+from lanewise.kernels.exact_sum import exact_sum
 from lanewise.kernels.extremum import JoinInitial, extremum
-from lanewise.kernels.float_sums import exact_sum
 from lanewise.kernels.layout import Layout
-from lanewise.kernels.sums import IntegerSum
+from lanewise.kernels.reducer import IntegerSum
 from lanewise.kernels.wrappers import OnLoad, OnStore
 from lanewise.ops.arguments import Array, axis_of, check_type, flag
 from lanewise.ops.registry import declare

@@ -46,13 +46,13 @@ class ReduceTuning(NamedTuple):
     """More unrolled loads than this take too long to compile."""
     channel_vectors: int = 9
     """How many vectors of interleaved channels may be kept in registers at once."""
-    block_bytes: int = 8 * KIB
-    """The unfinished results of one block, which should stay in the first-level cache."""
+    strip_bytes: int = 8 * KIB
+    """The unfinished results of one strip, which should stay in the first-level cache."""
     wide_state_bytes: int = 16
-    wide_block_bytes: int = 64 * KIB
-    """The block for states that wide. A small one would read runs too short to prefetch."""
+    wide_strip_bytes: int = 64 * KIB
+    """The strip for states that wide. A small one would read runs too short to prefetch."""
     rows_per_visit: int = 8
-    """How many rows are merged into a block's results each time that those are loaded."""
+    """How many rows are merged into a strip's results each time that those are loaded."""
     cached_bytes: int = 512 * KIB
     cached_rows: int = 64
     """So few rows of an array that fits the second-level cache are best read column by column."""
@@ -89,7 +89,7 @@ class WindowTuning(NamedTuple):
     unrolled_cells: int = 100
     """A larger window is a loop, so that the time to compile does not grow with it."""
     grouped_cells: int = 64
-    """The windows that are computed as one block of code have at most this many cells in all."""
+    """The windows that are computed as one piece of code have at most this many cells in all."""
     state_vectors: int = 8
     """How many vector registers the unfinished results of a tile may take."""
     least_lanes: int = 4
@@ -219,7 +219,7 @@ def tuning_for(core: str, caches: CacheSizes) -> Tuning:
     return Tuning(
         map=MapTuning(streamed_bytes=streamed, prefetched_bytes=usable // 2),
         reduce=ReduceTuning(
-            block_bytes=min(caches.first // 4, 16 * KIB),
+            strip_bytes=min(caches.first // 4, 16 * KIB),
             cached_bytes=caches.second // 2,
             prefetched_bytes=prefetched,
             prefetched_sum_bytes=2 * caches.second,

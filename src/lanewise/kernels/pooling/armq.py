@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from lanewise.formats import Format
 from lanewise.kernels.access import storage_type
-from lanewise.kernels.reducer import Counts, Elements, Order, Reducer
-from lanewise.kernels.sums import Total
+from lanewise.kernels.reducer import Counts, Elements, Order, Reducer, Total
 from lanewise.lang import F32, I32, Lanes, Type, clamp, constant, maximum, where
 
 

@@ -13,19 +13,18 @@ from typing import Any, Literal, NamedTuple
 
 from lanewise.formats import Format
 from lanewise.kernels.floats import FLOAT16, FLOAT64, decode, encode
-from lanewise.kernels.reducer import BLOCK_LENGTH, Counts, Elements, Order, Reducer, State
-from lanewise.kernels.sums import Total
+from lanewise.kernels.reducer import SUBTOTAL_LENGTH, Counts, Elements, Order, Reducer, State, Total
 from lanewise.lang import F32, F64, I32, Lanes, Type, constant, isfinite, sqrt, where
 
 Statistic = Literal["sum", "mean", "root_mean_square", "root_sum_square"]
 
 # These numbers decide the bits of a result, so they are the same on every target.
-FLOAT32_DEPTH = BLOCK_LENGTH
+FLOAT32_DEPTH = SUBTOTAL_LENGTH
 FLOAT64_DEPTH = 120
 # A float32 sum of squares above this has lost nothing that matters to underflow.
 SAFE_SQUARES = 2.0**-100
-# A smaller window gains little from blocks, and in a larger one the underflows could add up.
-LEAST_BLOCKED_CELLS, MOST_BLOCKED_CELLS = 64, (1 << 20) - 1
+# A smaller window gains little from subtotals, and in a larger one the underflows could add up.
+LEAST_SUBTOTAL_CELLS, MOST_SUBTOTAL_CELLS = 64, (1 << 20) - 1
 
 
 def float_reducer(
@@ -51,8 +50,8 @@ def float_reducers(
     yield depth <= FLOAT32_DEPTH, in_float32(*common, F32)
     if len(sizes) > 1:
         cells = math.prod(sizes)
-        suits_blocks = (cells >= LEAST_BLOCKED_CELLS) & (cells <= MOST_BLOCKED_CELLS)
-        yield (sizes[0] > 2) & suits_blocks, in_float32(*common, F64, blocked=True)
+        suits_subtotals = (cells >= LEAST_SUBTOTAL_CELLS) & (cells <= MOST_SUBTOTAL_CELLS)
+        yield (sizes[0] > 2) & suits_subtotals, in_float32(*common, F64, has_subtotals=True)
     yield True, PlainSum(*common, F64)
 
 
@@ -64,7 +63,7 @@ class FloatSum(Reducer[State]):
     result: Format
     statistic: Statistic
     accumulator: Type
-    blocked: bool = False
+    has_subtotals: bool = False
     """Whether cells are added in float32 first, which saves most conversions to float64."""
 
     @property
@@ -80,8 +79,8 @@ class FloatSum(Reducer[State]):
         return "by_axis"
 
     @property
-    def block(self) -> Reducer[Any] | None:
-        return replace(self, accumulator=F32, blocked=False) if self.blocked else None
+    def subtotal(self) -> Reducer[Any] | None:
+        return replace(self, accumulator=F32, has_subtotals=False) if self.has_subtotals else None
 
     @property
     def sums_squares(self) -> bool:
@@ -182,8 +181,8 @@ class BothSums(Reducer[BothTotals]):
         return "by_axis"
 
     @property
-    def block(self) -> Reducer[Any] | None:
-        return None if self.narrow.block is None else BothSums(self.narrow.block, self.wide)
+    def subtotal(self) -> Reducer[Any] | None:
+        return None if self.narrow.subtotal is None else BothSums(self.narrow.subtotal, self.wide)
 
     def widen(self, state: BothTotals) -> BothTotals:
         return state._replace(narrow=self.narrow.widen(state.narrow))

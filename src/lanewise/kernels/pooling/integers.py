@@ -8,12 +8,10 @@ from typing import Any
 from lanewise.formats import FORMATS, Format, Rounding
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast, to_integer
-from lanewise.kernels.pooling.digits import MOST_TERMS
 from lanewise.kernels.pooling.floats import Statistic
-from lanewise.kernels.pooling.wide import WideMean, WideRoot, WideSum
-from lanewise.kernels.reducer import Counts, Elements, Reducer
+from lanewise.kernels.pooling.wide import MOST_TERMS, WideMean, WideRoot, WideSum
+from lanewise.kernels.reducer import Counts, Elements, IntegerSum, Reducer, Total
 from lanewise.kernels.rounding import round_for_truncation
-from lanewise.kernels.sums import IntegerSum, Total
 from lanewise.lang import (
     F32,
     F64,

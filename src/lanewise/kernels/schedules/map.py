@@ -16,7 +16,7 @@ from lanewise.kernels.body import Body, apply_body, weight_of
 from lanewise.kernels.launch import CACHE_LINE, Launch, N, P, Parameter, advanced, power_of_two
 from lanewise.kernels.loops import Loop, Nest
 from lanewise.kernels.schedules import Schedule
-from lanewise.kernels.transpose import BLOCK_BYTES, transposed
+from lanewise.kernels.transpose import SEGMENT_BYTES, transposed
 from lanewise.lang import (
     I64,
     Lanes,
@@ -421,7 +421,7 @@ class TransposingConfig:
 
 def _side(size: int) -> int:
     """The side of the squares that are transposed in registers, for elements of this size."""
-    return max(BLOCK_BYTES // size, 8)
+    return max(SEGMENT_BYTES // size, 8)
 
 
 @dataclass(frozen=True)
@@ -525,6 +525,6 @@ class TransposingKernel:
 
 def _square(corner: Pointer, stride: Lanes, type: Type, side: int) -> list[Lanes]:
     def piece_at(line: int, start: int) -> Lanes:
-        return (corner + (stride * line + start * type.size)).load(type, BLOCK_BYTES // type.size)
+        return (corner + (stride * line + start * type.size)).load(type, SEGMENT_BYTES // type.size)
 
     return transposed(piece_at, side, side)

@@ -18,7 +18,7 @@ from lanewise.kernels.floats import decode
 from lanewise.kernels.launch import Launch, N, P, advanced, next_power_of_two
 from lanewise.kernels.layout import Operand
 from lanewise.kernels.schedules.block.axes import BlockAxis
-from lanewise.kernels.transpose import BLOCK_BYTES, transposed
+from lanewise.kernels.transpose import SEGMENT_BYTES, transposed
 from lanewise.lang import (
     F32,
     I64,
@@ -37,7 +37,7 @@ from lanewise.targets import Target
 from lanewise.targets.grid import Grid, count_items
 
 # A panel is transposed in squares whose side is at least this.
-_SIDE = BLOCK_BYTES // F32.size
+_SIDE = SEGMENT_BYTES // F32.size
 # A longer block passes through its panel in pieces. So many columns of 16 lanes take 8 KiB.
 _LONGEST_PANEL = 128
 # Copying this many bytes takes about as long as a kernel spends on one element.

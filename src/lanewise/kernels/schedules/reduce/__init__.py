@@ -12,16 +12,23 @@ from lanewise.kernels.launch import Launch, Parameter, power_of_two
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
 from lanewise.kernels.schedules import Schedule
-from lanewise.kernels.schedules.reduce.across import ColumnBlocks, Columns
-from lanewise.kernels.schedules.reduce.along import Channels, LongRows, ShortRows
-from lanewise.kernels.schedules.reduce.kernel import EVEN, ReduceArguments, ReduceKernel
+from lanewise.kernels.schedules.reduce.kernel import (
+    EVEN,
+    Channels,
+    Columns,
+    ColumnStrips,
+    LongRows,
+    ReduceArguments,
+    ReduceKernel,
+    ShortRows,
+)
 from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.kernels.schedules.reduce.subgroups import SubgroupArguments, Subgroups
 from lanewise.targets import Target
 from lanewise.targets.grid import GROUP, count_items
 
 ReduceVariant = Literal[
-    "long_rows", "short_rows", "channels", "subgroups", "columns", "column_blocks"
+    "long_rows", "short_rows", "channels", "subgroups", "columns", "column_strips"
 ]
 """Each is explained by the kernel class of that name."""
 
@@ -55,15 +62,15 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             wanted = self._parts(variant, tile)
             few = min(3, self._most_parts(variant, tile))
             configs += [ReduceConfig(variant, tile, parts) for parts in (1, few, wanted)]
-            if variant in ("long_rows", "columns", "column_blocks"):
+            if variant in ("long_rows", "columns", "column_strips"):
                 configs.append(ReduceConfig(variant, max(tile // 2, 1), wanted))
-        if configs[0].variant in ("long_rows", "column_blocks"):
+        if configs[0].variant in ("long_rows", "column_strips"):
             configs += [replace(configs[0], prefetches=on) for on in (False, True)]
         return list(dict.fromkeys(configs))
 
     def choose(self) -> ReduceConfig:
         legal, stage = self._variants(), self._stage
-        preferred: list[ReduceVariant] = ["channels", "column_blocks", "columns"]
+        preferred: list[ReduceVariant] = ["channels", "column_strips", "columns"]
         size = stage.results * stage.length * self._element_size
         if self._is_row_major():
             preferred = ["short_rows", "long_rows", "subgroups"]
@@ -73,7 +80,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             preferred = ["channels", "columns"]
         variant = next(each for each in preferred + legal if each in legal)
         tile = self._tile(variant)
-        prefetches = variant == "column_blocks" and size >= self._tuning.prefetched_column_bytes
+        prefetches = variant == "column_strips" and size >= self._tuning.prefetched_column_bytes
         if variant == "long_rows" and self._is_dense(stage.reduced[-1]):
             # Of the reducers, only the sums may not see an element twice.
             is_sum, tuning = not stage.reducer.idempotent, self._tuning
@@ -124,13 +131,13 @@ class ReduceSchedule(Schedule[ReduceConfig]):
                 return Subgroups(*common, tuning.loads_in_flight)
             case "columns":
                 return Columns(*common, aligns)
-            case "column_blocks":
+            case "column_strips":
                 size = sum(each.size for each in reducer.packed_formats)
                 is_wide = size >= tuning.wide_state_bytes
-                block = (tuning.wide_block_bytes if is_wide else tuning.block_bytes) // size
-                whole_tiles = max(block // tile, 1) * tile
+                strip = (tuning.wide_strip_bytes if is_wide else tuning.strip_bytes) // size
+                whole_tiles = max(strip // tile, 1) * tile
                 visit = tuning.rows_per_visit, config.prefetches
-                return ColumnBlocks(*common, aligns, whole_tiles, *visit)
+                return ColumnStrips(*common, aligns, whole_tiles, *visit)
 
     def _launch(self, config: ReduceConfig, stage: Stage) -> Launch:
         kernel = self.kernel(config, stage)
@@ -162,7 +169,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             return ["columns", "subgroups"] if has_rows else ["columns"]
         legal: dict[ReduceVariant, bool] = {
             "columns": True,
-            "column_blocks": has_rows and bool(stage.kept),
+            "column_strips": has_rows and bool(stage.kept),
             "long_rows": has_rows,
             "short_rows": has_rows and self._has_short_rows(),
             "channels": has_rows and self._has_few_channels(),

@@ -16,14 +16,11 @@ from lanewise.kernels.loops import Loop, merge_loops
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.window.axes import ResultAxis, bind_window
-from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.channels import AdjacentChannels, PackedPlanes, Planes
-from lanewise.kernels.schedules.window.kernel import WindowKernel
-from lanewise.kernels.schedules.window.pixels import Pixels
-from lanewise.kernels.schedules.window.rows import Rows
-from lanewise.kernels.schedules.window.single import OneWindow
+from lanewise.kernels.schedules.window.kernel import OneWindow, WindowKernel
+from lanewise.kernels.schedules.window.rows import Pixels, Rows
 from lanewise.kernels.schedules.window.small_planes import SmallPlanes
-from lanewise.kernels.schedules.window.strategy import Strategy
+from lanewise.kernels.schedules.window.strategy import Strategy, WindowCall, WindowConfig
 from lanewise.targets import Target
 from lanewise.targets.shield import IMPORT_LOCK
 

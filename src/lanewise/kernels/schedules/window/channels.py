@@ -10,14 +10,14 @@ from lanewise.kernels.access import Access
 from lanewise.kernels.launch import CACHE_LINE, next_power_of_two, power_of_two
 from lanewise.kernels.reducer import Reducer, map_state
 from lanewise.kernels.schedules.window.axes import AnyAxis, Taps, WindowArguments, WindowCursor
-from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.kernel import (
     TracedArguments,
     WindowKernel,
     WindowRun,
     shared_fields,
 )
-from lanewise.kernels.schedules.window.walk import Cell, CellReader, State, WindowWalk
+from lanewise.kernels.schedules.window.strategy import WindowCall, WindowConfig
+from lanewise.kernels.schedules.window.walk import Cell, State, WindowWalk
 from lanewise.lang import I64, clamp, concatenate, constant, loop, opaque
 
 
@@ -36,19 +36,12 @@ class AcrossChannels(WindowKernel):
         channels = self.with_known_out_strides(arguments.channels._replace(x_stride=x_stride))
         return super().specialised(arguments)._replace(channels=channels)
 
-    def sweep(
-        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
-    ) -> None:
+    def tiles(self, run: WindowRun, cursor: WindowCursor) -> Iterator[WindowCursor]:
+        """Loops over the tiles of a run."""
         channels = run.arguments.channels
-        with self.pooling(run, reducer, channels, self.tile) as pool:
-            last_tile = channels.extent - self.tile
-            for channel in loop(run.start, run.stop, self.tile):
-                first = cursor.at(channels, clamp(channel, 0, last_tile))
-                self.prefetch(first, windows)
-                pool(self.group(run, first, -1, windows))
-
-    def prefetch(self, first: WindowCursor, windows: int) -> None:
-        """Asks for memory that later windows will read. This default asks for none."""
+        last_tile = channels.extent - self.tile
+        for channel in loop(run.start, run.stop, self.tile):
+            yield cursor.at(channels, clamp(channel, 0, last_tile))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +91,15 @@ class AdjacentChannels(AcrossChannels):
             prefetch_distance=call.target.tuning.prefetch_distance,
         )
 
-    def prefetch(self, first: WindowCursor, windows: int) -> None:
+    def sweep(
+        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
+    ) -> None:
+        with self.pooling(run, reducer, run.arguments.channels, self.tile) as pool:
+            for first in self.tiles(run, cursor):
+                self._prefetch(first, windows)
+                pool(self.group(run, first, -1, windows))
+
+    def _prefetch(self, first: WindowCursor, windows: int) -> None:
         if self.prefetched_shape is None:
             return
         (new_rows, new_columns), (*_, rows, columns) = self.prefetched_shape, first.taps
@@ -132,8 +133,6 @@ class Planes(AcrossChannels):
 
     variant = "planes"
 
-    cells_per_load: int
-
     @classmethod
     def applies(cls, call: WindowCall) -> bool:
         return call.channels.extent > 1 and not call.has_adjacent_channels
@@ -162,8 +161,12 @@ class Planes(AcrossChannels):
             return arguments
         return arguments.with_x_stride(-1, self.source.format.size)
 
-    def walk(self, reducer: Reducer[Any], reader: CellReader) -> WindowWalk:
-        return WindowWalk(reducer, reader, self.cells_per_load)
+    def sweep(
+        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
+    ) -> None:
+        with self.pooling(run, reducer, run.arguments.channels, self.tile) as pool:
+            for first in self.tiles(run, cursor):
+                pool([first])
 
 
 class PackedPlanes(Planes):
@@ -182,7 +185,7 @@ class PackedPlanes(Planes):
             return False
         (height, width), reducer = call.sizes, call.reducer
         is_one_run = not call.is_dilated and call.axes[-2].x_stride == width * call.element_size
-        merges_rows_plainly = reducer.order != "row_major" and reducer.block is None
+        merges_rows_plainly = reducer.order != "row_major" and reducer.subtotal is None
         tuning = call.tuning
         is_small = 1 < height <= tuning.packed_side and 2 < width <= tuning.packed_side
         return is_one_run and is_small and merges_rows_plainly and not call.is_adaptive
@@ -210,8 +213,12 @@ class PackedPlanes(Planes):
             return arguments
         return arguments.with_x_stride(0, self.sizes[-1] * self.source.format.size)
 
-    def walk(self, reducer: Reducer[Any], reader: CellReader) -> WindowWalk:
-        return _PackedWalk(reducer, reader, self.cells_per_load)
+    def sweep(
+        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
+    ) -> None:
+        with self.pooling(run, reducer, run.arguments.channels, self.tile, _PackedWalk) as pool:
+            for first in self.tiles(run, cursor):
+                pool([first])
 
 
 class _PackedWalk(WindowWalk):

@@ -21,15 +21,15 @@ from lanewise.kernels.schedules.window.axes import (
     WindowCursor,
     result_axis,
 )
-from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.channels import AcrossChannels
 from lanewise.kernels.schedules.window.kernel import (
+    OneWindow,
     TracedArguments,
     WindowKernel,
     WindowRun,
     shared_fields,
 )
-from lanewise.kernels.schedules.window.single import OneWindow
+from lanewise.kernels.schedules.window.strategy import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.walk import State
 from lanewise.lang import (
     I32,
@@ -150,8 +150,8 @@ class ThreadPerPatch(ThreadPerWindow):
     @classmethod
     def applies(cls, call: WindowCall) -> bool:
         reducer = call.reducer.unordered or call.reducer
-        # Blocks start at the first real cell, which only a loop over the taps knows.
-        has_fixed_order = reducer.order != "row_major" and reducer.block is None
+        # Subtotals start at the first real cell, which only a loop over the taps knows.
+        has_fixed_order = reducer.order != "row_major" and reducer.subtotal is None
         is_short = all(g.before + g.cells + g.after + g.stride < _MOST_CELLS for g in call.geometry)
         if not (call.unrolls_taps and has_fixed_order and is_short):
             return False

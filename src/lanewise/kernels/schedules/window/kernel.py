@@ -1,4 +1,4 @@
-"""What all window strategies share: the loop nest, the edges, and the fallback."""
+"""What all window kernels share (the loop nest, the edges, the fallback), and the plainest one."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ from lanewise.kernels.schedules.window.axes import (
     WindowGroups,
     result_axis,
 )
-from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
-from lanewise.kernels.schedules.window.strategy import Strategy
+from lanewise.kernels.schedules.window.strategy import Strategy, WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.walk import CellReader, WindowWalk
 from lanewise.lang import (
     I64,
@@ -40,6 +39,7 @@ from lanewise.lang import (
 from lanewise.targets.grid import Grid, count_items
 
 TracedArguments: TypeAlias = WindowArguments[Lanes, Pointer]
+WalkMaker: TypeAlias = Callable[[Reducer[Any], CellReader, int], WindowWalk]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,11 @@ class WindowRun:
 
 @dataclass(frozen=True, kw_only=True)
 class WindowKernel(Strategy):
-    """A strategy whose threads each work alone. An instance is the kernel that runs a call."""
+    """A strategy whose threads each work alone. An instance is the kernel that runs a call.
+
+    Calls run one way. `trace` runs the outer loops and calls the subclass's `sweep`, which runs the
+    inner loop and calls `pooling`, which hands each tile to a `WindowWalk`.
+    """
 
     reducer: Reducer[Any]
     source: Access
@@ -73,6 +77,10 @@ class WindowKernel(Strategy):
     unroll: int = 1
     unroll_stride: int = 0
     """Cells from one window of a group to the next."""
+    cells_per_load: int = 1
+    """How many adjacent cells of each window are loaded as one."""
+    pixel_channels: int = 1
+    """How many adjacent channels of each window have a lane, if the lanes run along a row."""
     has_edges: bool = True
     """False promises whole groups of windows that touch no padding, which saves their code."""
 
@@ -178,7 +186,7 @@ class WindowKernel(Strategy):
             cursors.append(moved.with_taps(axis, taps))
         return cursors
 
-    def reader(
+    def _reader(
         self, run: WindowRun, axis: AnyAxis, windows: int, cursor: WindowCursor
     ) -> CellReader:
         """Reads `windows` neighbours along `axis`, of which the first is at the cursor."""
@@ -187,9 +195,15 @@ class WindowKernel(Strategy):
         if isinstance(axis, SlidingAxis):
             stride = along.x_stride * axis.stride
             position_step = axis.stride if axis is last else axis.stride * last.cells
-        extras = tuple(self.load_extras(run, axis, windows, cursor))
-        parameters = run.arguments.parameters
-        return CellReader(self.source, windows, stride, position_step, parameters, extras)
+        channels, parameters = self.pixel_channels, run.arguments.parameters
+        if channels == 1:
+            extras = self.load_extras(run, axis, windows, cursor)
+        else:
+            pixels = self.load_extras(run, run.arguments.channels, channels, cursor)
+            extras = [pixel.shuffle([*range(channels)] * windows) for pixel in pixels]
+        return CellReader(
+            self.source, windows, stride, position_step, parameters, tuple(extras), channels
+        )
 
     def load_extras(
         self, run: WindowRun, axis: AnyAxis, windows: int, cursor: WindowCursor
@@ -197,22 +211,28 @@ class WindowKernel(Strategy):
         places = zip(self.extras, cursor.extras, result_axis(axis).extra_strides, strict=True)
         return [access.load(at, stride, windows) for access, at, stride in places]
 
-    def walk(self, reducer: Reducer[Any], reader: CellReader) -> WindowWalk:
-        return WindowWalk(reducer, reader)
-
     @contextmanager
     def pooling(
-        self, run: WindowRun, reducer: Reducer[Any], axis: AnyAxis, windows: int, channels: int = 1
+        self,
+        run: WindowRun,
+        reducer: Reducer[Any],
+        axis: AnyAxis,
+        windows: int,
+        walk_of: WalkMaker = WindowWalk,
     ) -> Iterator[Callable[[Sequence[WindowCursor]], None]]:
         """Gives a function that pools and stores `windows` neighbours along `axis` at each cursor.
 
         The lanes that need the fallback are collected in a vector, which is tested once at the end.
         """
-        flags = Variable(constant(0, Type("int", 8 * reducer.lane_size), windows * channels))
+        flags = Variable(
+            constant(0, Type("int", 8 * reducer.lane_size), windows * self.pixel_channels)
+        )
         out_strides = result_axis(axis).out_strides
 
         def pool(cursors: Sequence[WindowCursor]) -> None:
-            walk = self.walk(reducer, self.reader(run, axis, windows, cursors[0]))
+            walk = walk_of(
+                reducer, self._reader(run, axis, windows, cursors[0]), self.cells_per_load
+            )
             # All loads come before any store, since LLVM must assume that a store changes them.
             reduced = [walk.reduce(cursor) for cursor in cursors]
             for cursor, (state, values) in zip(cursors, reduced, strict=True):
@@ -244,3 +264,43 @@ def shared_fields(call: WindowCall, config: WindowConfig, lanes: ResultAxis[int]
         "sizes": call.sizes if config.unrolls_taps else None,
         "is_dilated": call.is_dilated,
     }
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneWindow(WindowKernel):
+    """Serves any call. Each window is an item of work, and a CPU reads a wide one as vectors."""
+
+    variant = "one_window"
+
+    @classmethod
+    def applies(cls, call: WindowCall) -> bool:
+        return True
+
+    @classmethod
+    def config(cls, call: WindowCall) -> WindowConfig:
+        return WindowConfig(cls.variant, tile=1, unrolls_taps=call.unrolls_taps)
+
+    @classmethod
+    def build(cls, call: WindowCall, config: WindowConfig) -> WindowKernel:
+        return cls(
+            **shared_fields(call, config, call.row),
+            source=Access(call.x.format, call.x.swapped, step=None),
+            grain=1,
+            cells_per_load=call.gathered_cells_per_load(tile=1),
+        )
+
+    def loops(self, arguments: WindowArguments[Any, Any]) -> tuple[list[AnyAxis], Any]:
+        return [*arguments.batch, arguments.channels, *arguments.space], 1
+
+    def specialised(self, arguments: TracedArguments) -> TracedArguments:
+        arguments = super().specialised(arguments)
+        if self.cells_per_load > 1:
+            arguments = arguments.with_x_stride(-1, self.source.format.size)
+        along = self.with_known_out_strides(arguments.space[-1].along)
+        return arguments.with_pooled_axis(-1, along=along)
+
+    def sweep(
+        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
+    ) -> None:
+        with self.pooling(run, reducer, run.arguments.channels, 1) as pool:
+            pool([cursor])

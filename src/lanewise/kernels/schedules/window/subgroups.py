@@ -1,8 +1,8 @@
 """Strategies for a device in which a subgroup of threads shares a large window.
 
 The order of `walk.py` leaves a subgroup two freedoms. The columns of a window are independent of
-each other, and so are the blocks of a column. Anything else can be loaded by any thread, provided
-that one thread merges it in order.
+each other, and so are the subtotals of a column. Anything else can be loaded by any thread,
+provided that one thread merges it in order.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from lanewise.kernels.access import Access
 from lanewise.kernels.geometry import ceil_divide
 from lanewise.kernels.launch import Launch, N, P, power_of_two
 from lanewise.kernels.layout import SCRATCH, Address
-from lanewise.kernels.reducer import BLOCK_LENGTH, Accumulator, Counts, Reducer, only_where
+from lanewise.kernels.reducer import SUBTOTAL_LENGTH, Accumulator, Counts, Reducer, only_where
 from lanewise.kernels.schedules.subgroup import (
     Subgroup,
     SubgroupShape,
@@ -31,9 +31,8 @@ from lanewise.kernels.schedules.window.axes import (
     WindowCursor,
     result_axis,
 )
-from lanewise.kernels.schedules.window.call import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.device import axes_in_memory_order, has_inner_channels
-from lanewise.kernels.schedules.window.strategy import Strategy
+from lanewise.kernels.schedules.window.strategy import Strategy, WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.walk import Cell, CellReader, State, WindowWalk
 from lanewise.lang import I64, Lanes, Module, Pointer, Type, constant, loop, minimum, when
 from lanewise.targets.grid import GROUP, Grid, unravel
@@ -118,8 +117,8 @@ class ColumnSubgroups(Strategy):
         *inner, height, _ = _sizes(call)
         if inner:
             parts, per_turn = height, 1
-        elif _reducer(call).block is not None:
-            parts, per_turn = ceil_divide(height, BLOCK_LENGTH), 1
+        elif _reducer(call).subtotal is not None:
+            parts, per_turn = ceil_divide(height, SUBTOTAL_LENGTH), 1
         else:
             parts, per_turn = height, call.target.tuning.reduce.loads_in_flight
         size = _subgroup_size(ceil_divide(parts, per_turn), _interleaved_columns(call))
@@ -206,8 +205,8 @@ def _state_types(call: WindowCall) -> tuple[Type, ...]:
         return tuple(field.type for field in reducer.pack(reducer.identity()))
 
 
-# It divides a block, and the heights that networks have, so few loads are made in vain.
-_COLUMN_LOADS = BLOCK_LENGTH // 4
+# It divides a subtotal, and the heights that networks have, so few loads are made in vain.
+_COLUMN_LOADS = SUBTOTAL_LENGTH // 4
 
 
 class SubgroupWindowArguments(NamedTuple, Generic[N, P]):
@@ -304,17 +303,17 @@ class SubgroupPerColumn(_SubgroupKernel):
         *inner, rows, last = cursor.taps
         # A window at an edge may have fewer columns. The spare ones are stored but never read.
         tap = minimum(last.first + column, last.stop - 1)
-        top, narrow = Cell(cursor.x, cursor.position).moved(last, tap), self.reducer.block
-        in_blocks = narrow is not None and not inner
+        top, narrow = Cell(cursor.x, cursor.position).moved(last, tap), self.reducer.subtotal
+        by_subtotals = narrow is not None and not inner
 
         def part(number: Lanes) -> State:
             if narrow is None or inner:
                 return walk.merged(top.moved(rows, rows.first + number), inner, 1)
-            first = rows.first + number * BLOCK_LENGTH
-            block = replace(rows, first=first, stop=minimum(first + BLOCK_LENGTH, rows.stop))
-            return self.reducer.widen(replace(walk, reducer=narrow).merged(top, [block], 1))
+            first = rows.first + number * SUBTOTAL_LENGTH
+            taps = replace(rows, first=first, stop=minimum(first + SUBTOTAL_LENGTH, rows.stop))
+            return self.reducer.widen(replace(walk, reducer=narrow).merged(top, [taps], 1))
 
-        part_taps = BLOCK_LENGTH if in_blocks else 1
+        part_taps = SUBTOTAL_LENGTH if by_subtotals else 1
         parts, most = (ceil_divide(taps, part_taps) for taps in (rows.stop - rows.first, height))
         state = subgroup.merge_sequence(self.reducer, part, parts, most, self.per_turn)
         with when(subgroup.stores):
@@ -328,7 +327,7 @@ class _ColumnWalk(WindowWalk):
 
     def merged(self, cell: Cell, outer: list[Taps], count: int) -> State:
         reducer = self.reducer
-        if len(outer) != 1 or reducer.block is not None:
+        if len(outer) != 1 or reducer.subtotal is not None:
             return super().merged(cell, outer, count)
         (taps,), total = outer, Accumulator(reducer.identity(), count)
         for first in loop(taps.first, taps.stop, _COLUMN_LOADS):

@@ -14,9 +14,16 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.kernels.access import Access
-from lanewise.kernels.reducer import BLOCK_LENGTH, Accumulator, Counts, Elements, Reducer, map_state
+from lanewise.kernels.reducer import (
+    SUBTOTAL_LENGTH,
+    Accumulator,
+    Counts,
+    Elements,
+    Reducer,
+    map_state,
+)
 from lanewise.kernels.schedules.window.axes import Taps, WindowCursor
-from lanewise.kernels.transpose import BLOCK_BYTES, transposed
+from lanewise.kernels.transpose import SEGMENT_BYTES, transposed
 from lanewise.lang import I64, Lanes, Pointer, constant, dialect, iota, loop, minimum, opaque
 
 State: TypeAlias = Any
@@ -130,7 +137,7 @@ class WindowWalk:
         order = self.window_order
         if count == 1 and order == sorted(order):
             return [columns]
-        side = BLOCK_BYTES // self.reducer.lane_size
+        side = SEGMENT_BYTES // self.reducer.lane_size
         is_matrix = self.reader.channels == 1 and min(count, len(order)) >= max(side, 4)
         if is_matrix and not dialect().scalar_lanes:
 
@@ -155,8 +162,10 @@ class WindowWalk:
         """`count` adjacent cells of each window, each merged along the `outer` axes."""
         if not outer:
             return self.reducer.lift(self.reader.read(cell, count))
-        if len(outer) == 1 and self.reducer.block is not None:
-            return self._in_blocks(replace(self, reducer=self.reducer.block), cell, outer[0], count)
+        if len(outer) == 1 and self.reducer.subtotal is not None:
+            return self._by_subtotals(
+                replace(self, reducer=self.reducer.subtotal), cell, outer[0], count
+            )
 
         def step(state: State | None, cell: Cell) -> State:
             return self._merge_all(state, [self.merged(cell, outer[:-1], count)])
@@ -189,19 +198,19 @@ class WindowWalk:
             last, count = replace(last, first=covered.stop), count // 2
         return self._over_taps(state, cell, last, step_of(1))
 
-    def _in_blocks(self, narrow: WindowWalk, cell: Cell, taps: Taps, count: int) -> State:
-        def widened(block: Taps) -> State:
-            return self.reducer.widen(narrow.merged(cell, [block], count))
+    def _by_subtotals(self, narrow: WindowWalk, cell: Cell, taps: Taps, count: int) -> State:
+        def widened(part: Taps) -> State:
+            return self.reducer.widen(narrow.merged(cell, [part], count))
 
         if taps.unrolled is not None:
-            starts = range(0, len(taps.unrolled), BLOCK_LENGTH)
-            blocks = (replace(taps, unrolled=taps.unrolled[at:][:BLOCK_LENGTH]) for at in starts)
-            return self._merge_all(None, map(widened, blocks))
+            starts = range(0, len(taps.unrolled), SUBTOTAL_LENGTH)
+            parts = (replace(taps, unrolled=taps.unrolled[at:][:SUBTOTAL_LENGTH]) for at in starts)
+            return self._merge_all(None, map(widened, parts))
         total = Accumulator(self.reducer.identity(), self._lanes(count))
-        for first in loop(taps.first, taps.stop, BLOCK_LENGTH):
-            stop = minimum(first + BLOCK_LENGTH, taps.stop)
-            block = widened(replace(taps, first=first, stop=stop))
-            total.state = self.reducer.merge(total.state, block)
+        for first in loop(taps.first, taps.stop, SUBTOTAL_LENGTH):
+            stop = minimum(first + SUBTOTAL_LENGTH, taps.stop)
+            part = widened(replace(taps, first=first, stop=stop))
+            total.state = self.reducer.merge(total.state, part)
         return total.state
 
     def _over_taps(

@@ -1,37 +1,43 @@
-"""The exact sum, rounded once: a fast pass that measures its own error.
+"""The exact sum, rounded once. Three accumulators make it, each slower and surer than the last.
 
-Knuth's two-sum gives what each addition loses, exactly. The state keeps the total size of those
-losses, so it bounds the error in any order of additions, and knows when there is none. A result is
-settled if both ends of that bound round to it. A `Superaccumulator` settles the rest.
-
-Floats narrower than float64 first go through the cheaper `BlockSum`, which gives a bound in place
-of its exact loss.
+1. A subtotal adds a few elements in plain float64, and bounds its error from their magnitudes.
+2. A bounded sum adds with Knuth's two-sum, which gives what each addition loses, exactly. It keeps
+   the total size of those losses, so it bounds its error in any order of additions, and knows when
+   there is none. A result is settled if both ends of that bound round to it.
+3. A superaccumulator, which is one long fixed-point integer, settles the rest.
 """
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lanewise.formats import Format
-from lanewise.kernels.block_sum import BlockSum, BlockTotal
+from lanewise.kernels.access import storage_type
 from lanewise.kernels.floats import FLOAT64, decode, encode, is_nan_code
-from lanewise.kernels.reducer import Counts, Elements, Reducer, State, Tally
-from lanewise.kernels.superaccumulator import Superaccumulator
+from lanewise.kernels.reducer import SUBTOTAL_LENGTH, Counts, Elements, Reducer, State, Tally
 from lanewise.lang import (
     F64,
     I32,
     I64,
     U32,
+    U64,
     Lanes,
     Pointer,
+    Variable,
     constant,
     dialect,
     isfinite,
+    leading_zeros,
+    loop,
+    maximum,
     minimum,
     multiply_add,
     opaque,
+    otherwise,
+    when,
     where,
 )
 
@@ -121,11 +127,11 @@ class DoubleSum(_BoundedSum[DoubleState]):
         return DoubleState(total, _add(_add(earlier.lost, later.lost), abs(error)))
 
     @property
-    def block(self) -> BlockSum | None:
-        return BlockSum(self.source) if self.source.kind == "float" else None
+    def subtotal(self) -> NarrowSubtotal | None:
+        return NarrowSubtotal(self.source) if self.source.kind == "float" else None
 
-    def widen(self, state: BlockTotal) -> DoubleState:
-        return DoubleState(state.total, BlockSum(self.source).error_bound(state))
+    def widen(self, state: NarrowState) -> DoubleState:
+        return DoubleState(state.total, NarrowSubtotal(self.source).error_bound(state))
 
     def is_exact(self, state: DoubleState) -> Lanes:
         return (state.lost == 0) | ~isfinite(state.total)
@@ -261,3 +267,169 @@ class _SumTally(Tally[Any]):
     def state(self, memory: Pointer) -> Any:
         to_odd = self.reducer.result is not FLOAT64
         return self.reducer.of_value(self.accumulator.rounded(memory, to_odd))
+
+
+# A subtotal is at most this many bits longer than the greatest of its elements.
+_CARRY_BITS = SUBTOTAL_LENGTH.bit_length()
+
+
+class NarrowState(NamedTuple):
+    total: Lanes
+    greatest: Lanes
+    """The bits of the greatest magnitude."""
+    below_least: Lanes
+    """The bits of the least magnitude, less 1. A zero wraps round, so it is never the least."""
+
+
+@dataclass(frozen=True)
+class NarrowSubtotal(Reducer[NarrowState]):
+    """For at most `SUBTOTAL_LENGTH` floats of at most 32 bits."""
+
+    source: Format
+
+    @property
+    def results(self) -> tuple[Format, ...]:
+        return (FLOAT64,)
+
+    @property
+    def lane_size(self) -> int:
+        return FLOAT64.size
+
+    def identity(self) -> NarrowState:
+        zero = constant(0, storage_type(self.source).unsigned)
+        return NarrowState(constant(0, F64), zero, ~zero)
+
+    def lift(self, elements: Elements) -> NarrowState:
+        x = elements.stored
+        magnitude = x.view(x.type.unsigned) & (self.source.sign_bit - 1)
+        return NarrowState(decode(x, self.source).to(F64), magnitude, magnitude - 1)
+
+    def merge(self, earlier: NarrowState, later: NarrowState) -> NarrowState:
+        return NarrowState(
+            earlier.total + later.total,
+            maximum(earlier.greatest, later.greatest),
+            minimum(earlier.below_least, later.below_least),
+        )
+
+    def finish(self, state: NarrowState, counts: Counts) -> tuple[Lanes, ...]:
+        return (state.total,)
+
+    def error_bound(self, state: NarrowState) -> Lanes:
+        """At least the error of a finite total. It is 0 where no addition can have rounded."""
+        source = self.source
+        spare_bits = FLOAT64.fraction_bits - source.fraction_bits - _CARRY_BITS
+        # The spare bits cover the whole range of a format such as float16.
+        if spare_bits >= 1 << source.exponent_bits:
+            return constant(0, F64, state.total.width)
+        top_exponent = state.greatest >> source.fraction_bits
+        bottom_exponent = state.below_least >> source.fraction_bits
+        is_exact = top_exponent <= bottom_exponent + spare_bits
+        greatest = where(is_exact, 0, state.greatest).view(storage_type(source))
+        # A partial sum is at most `SUBTOTAL_LENGTH` times the greatest element, and each of that
+        # many additions loses at most 2^-53 of it.
+        return decode(greatest, source).to(F64) * 2.0 ** (2 * _CARRY_BITS - 53)
+
+
+_DIGIT = 2**32 - 1
+_FRACTION_BITS, _BIAS = 52, 1023
+# The lowest digits stay 0, so that the leading digit always has this many below it.
+_SPARE_DIGITS = 2
+
+
+@dataclass(frozen=True)
+class Superaccumulator:
+    """The small one of Neal, "Fast exact summation using small and large superaccumulators" (2015).
+
+    Each digit has 32 bits but is kept in an int64, so carries can wait.
+
+    Its words are the digits, least first, and then the counts of +∞ and of -∞.
+
+    NaN counts as both. Two accumulators are added word by word.
+    """
+
+    origin: int
+    """The lowest bit stands for 2 to this power."""
+    digits: int
+
+    @staticmethod
+    def of(source: Format) -> Superaccumulator:
+        """One with room for the sum of 2^64 values of that format, given as float64."""
+        least, greatest = 0, 64
+        if source.kind == "float":
+            least = 1 - source.bias - source.fraction_bits
+            greatest = math.frexp(source.max_value)[1]
+        origin = max(least - _FRACTION_BITS, 1 - _BIAS - _FRACTION_BITS) - 32 * _SPARE_DIGITS
+        return Superaccumulator(origin, (greatest + 64 - origin) // 32 + 1)
+
+    @property
+    def words(self) -> int:
+        return self.digits + 2
+
+    def add(self, memory: Pointer, value: Lanes) -> None:
+        with when(~isfinite(value), rare=True):
+            _increase(memory + 8 * self.digits, (~(value < 0)).to(I64))
+            _increase(memory + 8 * (self.digits + 1), (~(value > 0)).to(I64))
+        with otherwise():
+            bits = value.view(I64)
+            field = (bits >> _FRACTION_BITS) & 0x7FF
+            magnitude = (bits & (2**_FRACTION_BITS - 1)) | ((field != 0).to(I64) << _FRACTION_BITS)
+            # LLVM might turn a choice by the sign into a branch, which could not be predicted.
+            significand = magnitude * ((bits >> 63) | 1)
+            # Only a zero can lie below the origin.
+            place = maximum(maximum(field, 1) - (_BIAS + _FRACTION_BITS + self.origin), 0)
+            at, shift = memory + (place >> 5) * 8, place & 31
+            upper = significand >> (32 - shift)
+            _increase(at, (significand << shift) & _DIGIT)
+            _increase(at + 8, upper & _DIGIT)
+            _increase(at + 16, upper >> 32)
+
+    def carry(self, memory: Pointer, sign: Lanes | int = 1) -> None:
+        """Multiplies by `sign`, and leaves each digit below 2^32. Only the last may be negative."""
+        carried, last = Variable(constant(0, I64)), memory + 8 * (self.digits - 1)
+        for number in loop(0, self.digits - 1):
+            total = (memory + number * 8).load(I64) * sign + carried.value
+            (memory + number * 8).store(total & _DIGIT)
+            carried.value = total >> 32
+        last.store(last.load(I64) * sign + carried.value)
+
+    def rounded(self, memory: Pointer, to_odd: bool) -> Lanes:
+        """The float64 nearest to a sum that has been carried. The memory is spoilt.
+
+        With `to_odd` an inexact result has its last bit set, so that it can be rounded again.
+        """
+        is_negative = (memory + 8 * (self.digits - 1)).load(I64) < 0
+        self.carry(memory, sign=1 - 2 * is_negative.to(I64))
+        window, exponent = self._leading_bits(memory)
+        if to_odd:
+            dropped = 2 ** (63 - _FRACTION_BITS) - 1
+            window = (window | ((window & dropped) + dropped)) & ~dropped
+        # The whole power of two may be out of range, but its halves are not.
+        half = exponent >> 1
+        magnitude = (window.to(F64) * _power_of_two(half)) * _power_of_two(exponent - half)
+        finite = where(is_negative, -magnitude, magnitude)
+        above, below = ((memory + 8 * (self.digits + n)).load(I64) != 0 for n in (0, 1))
+        return where(
+            above & below, math.nan, where(above, math.inf, where(below, -math.inf, finite))
+        )
+
+    def _leading_bits(self, memory: Pointer) -> tuple[Lanes, Lanes]:
+        """The first 64 bits, the last of them set if any later one is, and their power of two."""
+        highest, lowest = (Variable(constant(n, I64)) for n in (_SPARE_DIGITS, self.digits))
+        for number in loop(0, self.digits):
+            is_used = (memory + number * 8).load(I64) != 0
+            highest.value = where(is_used, number, highest.value)
+            lowest.value = where(is_used & (number < lowest.value), number, lowest.value)
+        top = highest.value
+        first, second, third = ((memory + (top - n) * 8).load(U64) for n in range(3))
+        shift = leading_zeros(first | 1) - 32
+        window = (((first << 32) | second) << shift) | (third >> (32 - shift))
+        has_more = (((third << shift) & _DIGIT) != 0) | (lowest.value < top - 2)
+        return window | has_more.to(U64), self.origin + 32 * (top - 1) - shift.view(I64)
+
+
+def _increase(at: Pointer, amount: Lanes) -> None:
+    at.store(at.load(I64) + amount)
+
+
+def _power_of_two(exponent: Lanes) -> Lanes:
+    return ((exponent + _BIAS) << _FRACTION_BITS).view(F64)
