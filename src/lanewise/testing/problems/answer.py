@@ -186,6 +186,14 @@ def _loose_tensors(model: torch.nn.Module) -> list[str]:
     return [name for name, x in held if isinstance(x, Tensor) and name not in kept]
 
 
+def _same_elements(x: Tensor, held: Tensor) -> bool:
+    if x.numel() != held.numel():
+        return False
+    # The first row tells most large tensors apart, at little cost.
+    parts = (x[0], x) if x.ndim > 1 and len(x) else (x,)
+    return all(each.flatten().equal(held.flatten()[: each.numel()].cpu()) for each in parts)
+
+
 def _homes(theirs: dict[str, Tensor], ours: dict[str, Tensor]) -> dict[str, list[tuple[str, bool]]]:
     """For each of their tensors, those of ours that stand for it, and whether transposed.
 
@@ -200,8 +208,7 @@ def _homes(theirs: dict[str, Tensor], ours: dict[str, Tensor]) -> dict[str, list
             (name, is_transposed)
             for name, x in theirs.items()
             for is_transposed in (False, True)[: 1 + (x.ndim == 2)]
-            if x.numel() == held.numel()
-            and (x.mT if is_transposed else x).flatten().equal(held.flatten().cpu())
+            if _same_elements(x.mT if is_transposed else x, held)
         ]
         if home in namesakes:
             matches = [each for each in matches if each[0] == home] or [(home, False)]

@@ -132,8 +132,6 @@ class ProblemDefinition(Definition):
             )
             call = Call(self.name, (*inputs, *weights), options)
             try:
-                if any(np.isnan(each.exact).any() for each in self._bounds(call)):
-                    continue
                 self._sound(call)
             except _Unsound as error:
                 self.left_out[check, str(error)] += 1
@@ -163,6 +161,8 @@ class ProblemDefinition(Definition):
             bounds = reference.bounds(call.arrays)
         except _REFUSALS as error:
             raise ValueError(f"the reference does not take these values: {error}") from error
+        if reference.is_finite and not all(np.isfinite(each.exact).all() for each in bounds):
+            raise ValueError("the reference is not finite for these values")
         self._recent.append((call.arrays, bounds))
         return bounds
 

@@ -14,6 +14,7 @@ from typing import Any
 import lanewise
 from lanewise.testing.problems.grading import Grade, Grading, grade, worst_status
 from lanewise.testing.reports.report import printable
+from lanewise.testing.running.trial import describe
 from lanewise.testing.session import Progress
 
 _FORMAT, _FORMAT_VERSION = "lanewise-grades", 1
@@ -104,13 +105,13 @@ def grade_folder(
 def _result(problem: Path, answer: Path, grading: Grading, progress: Progress) -> dict[str, Any]:
     try:
         report = grade(problem, [str(answer)], grading, progress)
-    except ValueError as error:
+    except Exception as error:  # Whatever one problem does, the others are still graded.
         unjudged = Grade(
             answer=str(answer),
             status=2,
             stated_shape="could not be judged",
             other_shapes="could not be judged",
-            reason=str(error),
+            reason=str(error) if isinstance(error, ValueError) else describe(error),
         )
         return {"problem": str(problem), **unjudged, "report": None}
     return {"problem": str(problem), **report.grades[0], "report": json.loads(report.to_json())}

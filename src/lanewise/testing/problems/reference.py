@@ -112,6 +112,8 @@ class Reference:
         self.inputs = [from_torch(each) for each in inputs]
         self.weights = {name: from_torch(each.clone()) for name, each in weights.items()}
         self.names = (*self._input_names(arguments), *weights)
+        self.is_finite = True
+        """Whether its outputs are finite on its own inputs, and so must be on any others."""
         self._wide = bound.widened(self.model)
 
     @staticmethod
@@ -135,6 +137,7 @@ class Reference:
             # No answer could match dropout's draws, so both sides run as they would in inference.
             self.run_as(replace(self.setup, is_training=False))
             bounds = self.bounds(self.arrays)
+        self.is_finite = all(np.isfinite(each.exact).all() for each in bounds)
         tensors = self._loaded(self.model, self.arrays)
         with torch.no_grad(), suppress(NotImplementedError):
             self.model(*self.setup.filled(tensors))

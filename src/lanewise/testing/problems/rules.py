@@ -499,25 +499,36 @@ def _convolution(arithmetic: Arithmetic, step: Step) -> Outcome:
         return reduce(Tensor.add_, (wide.run(input=a, weight=b, bias=None) for a, b in pieces))
 
     u = arithmetic.accumulator
-    filters = (weight.transpose(0, 1) if is_transposed else weight).flatten(1)
+    filters = _filters(weight, is_transposed, step["groups"])
     likeness = Likeness.of(filters, u)
     deviations = arithmetic.deviation(step["input"]), arithmetic.deviation(step["weight"])
     y, deviation = _of_products(
         arithmetic, convolved, (x, weight), deviations, likeness.coherence.max()
     )
     parts = [deviation]
+    shape = (-1, *[1] * (y.ndim - 2))
+    if taps > 1:
+        # Winograd's method and the FFT spread the error of large inputs over their neighbours.
+        norms = filters.norm(dim=1).view(shape)
+        parts.append(x.abs().amax(list(range(1, x.ndim)), keepdim=True) * norms * SINGLE)
     if is_transposed and arithmetic.storage != torch.float32:
         # PyTorch adds the contribution of each tap to the stored output.
         spread = torch.hypot(convolved(x * x, weight * weight).sqrt(), y)
         overlap = math.ceil(taps / math.prod(step["stride"]))
         parts.append(spread * (math.sqrt(overlap) * UNIFORM * rounding.unit(arithmetic.storage)))
     if bias is not None:
-        shape = (-1, *[1] * (y.ndim - 2))
         of_bias = arithmetic.deviation(step["bias"])
         parts += [arithmetic.stored(y), None if of_bias is None else of_bias.view(shape)]
         parts.append(_of_bias(bias.view(shape), filters.shape[1], u))
         y = y + bias.view(shape)
     return y, [arithmetic.stored(y, *parts)]
+
+
+def _filters(weight: Tensor, is_transposed: bool, groups: int) -> Tensor:
+    """A row of weights for each output channel."""
+    if is_transposed:
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return weight.flatten(1)
 
 
 def _of_bias(bias: Tensor, count: int, u: float) -> Tensor:

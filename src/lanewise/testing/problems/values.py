@@ -96,10 +96,16 @@ RECIPES = (
 def inputs(recipe: Recipe, random: Generator, own: Sequence[Array]) -> Iterator[list[Array]]:
     """The recipe's inputs, and then tamer forms for a reference whose domain they leave."""
     drawn = [recipe.draw(random, each.shape) if is_free(each) else None for each in own]
-    for tamed in (np.asarray, np.abs, expit):
+    # A loss takes the logarithm of its first input, but its targets may still be zero.
+    for first, rest in (
+        (np.asarray, np.asarray),
+        (np.abs, np.abs),
+        (expit, np.abs),
+        (expit, expit),
+    ):
         yield [
-            model if x is None else _like(model, tamed(x))
-            for model, x in zip(own, drawn, strict=True)
+            model if x is None else _like(model, (rest if number else first)(x))
+            for number, (model, x) in enumerate(zip(own, drawn, strict=True))
         ]
 
 
