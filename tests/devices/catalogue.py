@@ -157,6 +157,14 @@ def quantizers():
         yield case(guided, tame((3, 512)), importance, scheme=name, search=True)
     codes = reference.quantize(tame((3, 96)), "q5_0").codes
     yield case(flat_dequantize(("codes",)), codes, scheme="q5_0", padded=False, dtype="float16")
+    for name, x in [
+        ("nvfp4", weights((7, 48), "bfloat16")),
+        ("int4_asym", tame((3, 320), "float16")),
+        ("int8", tame((3, 4104))),
+        ("fp8_block", weights((130, 200), "bfloat16")),
+        ("mxfp4", weights((96, 70), "bfloat16").T),
+    ]:
+        yield case(flat_quantize(("x",)), x, scheme=SCHEMES[name])
     given = flat_quantize(("x", "scales"))
     yield case(given, weights((5, 333)), np.float32([0.3]), scheme=SCHEMES["fp8"])
 
@@ -200,6 +208,39 @@ def fused():
     for name in ("float16", "int64"):
         arrays = (noise(301, name, seed, special=0.1) for seed in range(2))
         yield case(every_kind_of_arithmetic, *arrays)
+    for shape, name in ((2, 70, 45), "float32"), ((3, 700), "complex64"), ((700, 3), "int8"):
+        x = noise(shape, name)
+        yield case(
+            difference, x, np.ascontiguousarray(np.flip(x).swapaxes(-1, -2)).swapaxes(-1, -2)
+        )
+
+
+def row_functions():
+    """A group holds a tile of each: some rows, or one. The last tile may have fewer."""
+    yield case(softmax, noise((5, 4096), "bfloat16"))
+    yield case(softmax, noise((3, 53, 100), "float32", special=0.001))
+    yield case(quantized_norm, noise((9, 2048), "bfloat16"), noise(2048, "float32"))
+    yield case(centred, cancelling(np.random.default_rng(0), (7, 3001), FORMATS["float32"]))
+
+
+@lw.fuse
+def difference(a, b):
+    return lw.cast(a, "float32") - lw.cast(b, "float32")
+
+
+@lw.fuse
+def softmax(x):
+    wide = x.astype("float32")
+    raised = np.exp(wide - lw.reduce_max(wide, -1, keepdims=True))
+    return (raised / lw.reduce_sum(raised, -1, keepdims=True)).astype(x.dtype)
+
+
+@lw.fuse
+def quantized_norm(x, weight):
+    x = x.astype("float32")
+    scale = np.sqrt(lw.reduce_sum(x * x, -1, keepdims=True) / x.shape[-1] + 1e-6)
+    q = lw.quantize(x / scale * weight, "mxfp8")
+    return q.codes, q.scales
 
 
 @lw.fuse
@@ -209,4 +250,5 @@ def every_kind_of_arithmetic(a, b):
     return *shifted, *divmod(a, b), a**b, np.trunc(a / 3), chosen, a != b
 
 
-FAMILIES = {f.__name__: f for f in (casts, fused, reductions, prelus, pools, samplers, quantizers)}
+_FAMILIES = casts, fused, row_functions, reductions, prelus, pools, samplers, quantizers
+FAMILIES = {family.__name__: family for family in _FAMILIES}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from devices import fake_cupy as cupy
-from devices.catalogue import FAMILIES, instructions, one_of_each
+from devices.catalogue import FAMILIES, instructions, one_of_each, quantized_norm, softmax
 from devices.simulator import GLOBAL_CAPTURE, MEMORY, WITHOUT_POOLS, Driver, Graph
 from ops import test_variants as variants
 from ops.calls import CALLS, STORAGE, image
@@ -16,6 +16,7 @@ import lanewise as lw
 from lanewise.runtime.cuda import BACKEND
 from lanewise.runtime.cuda.driver import bindings
 from lanewise.runtime.program import Program
+from lanewise.schemes import SCHEMES
 from lanewise.targets import TARGETS
 
 DRIVER = Driver.installed
@@ -77,6 +78,79 @@ def test_each_gpu_gets_the_code_of_its_generation(name, gpu):
     plan = lw.plan(lw.cast, lw.Spec(8, "float32", device=f"cuda:{gpu}"), "int8")
     assert plan.target == "cuda" and f".target {name}" in plan.assembly()
     assert plan.assembly("cuda") == plan.assembly(name)
+
+
+def accesses_of(call):
+    with lw.use_target("cuda"):
+        return DRIVER.accesses(call)
+
+
+def used_share_of_sectors(accesses):
+    """A warp's access moves whole sectors of 32 bytes. Gives the share of them that it wanted."""
+    warp, sector = accesses["thread"] // 32, accesses["address"] // 32
+    by_thread = np.lexsort([accesses["site"], accesses["thread"]])
+    ordered = accesses[by_thread]
+    # The k-th time that each thread of a warp reaches an instruction, they make one request.
+    is_first = np.r_[True, (np.diff(ordered["site"]) != 0) | (np.diff(ordered["thread"]) != 0)]
+    number, turn = np.arange(len(ordered)), np.empty(len(ordered), int)
+    turn[by_thread] = number - np.maximum.accumulate(number * is_first)
+    request = [warp, accesses["site"], turn]
+    sectors = np.unique(np.stack([*request, sector]), axis=1).shape[1]
+    _, distinct = np.unique(np.stack([*request, accesses["address"]]), axis=1, return_index=True)
+    return accesses["size"][distinct].sum() / (32 * sectors)
+
+
+MATRIX = noise((128, 1024), "bfloat16")
+PLANES = noise((2, 16, 56, 56), "float32")
+# Each call, and the least share of the sectors that its loads and its stores must use.
+COALESCED = {
+    "cast": (lambda: lw.cast(MATRIX, "float16"), 1),
+    "narrowing cast": (lambda: lw.cast(MATRIX, "float8_e4m3fn"), 0.5),
+    "transposing cast": (lambda: lw.cast(MATRIX.T, "float32", out=np.empty((1024, 128), "f")), 1),
+    "three channels": (
+        lambda: lw.cast(PLANES.reshape(-1, 4)[:3000].T, "float32", out=np.empty((4, 3000), "f")),
+        0.9,
+    ),
+    "row maximum": (lambda: lw.reduce_max(MATRIX, axis=1), 0.9),
+    "row sum": (lambda: lw.reduce_sum(MATRIX, axis=1), 0.9),
+    "column maximum": (lambda: lw.reduce_max(MATRIX, axis=0), 0.9),
+    "pooling": (lambda: lw.max_pool(PLANES, 2), 0.7),
+    "global pooling": (lambda: lw.avg_pool(PLANES, "global"), 0.9),
+    **{
+        name: (lambda name=name: lw.quantize(MATRIX, name), least)
+        for name, least in {
+            "mxfp4": 0.5,
+            "nvfp4": 0.5,
+            "int4": 0.5,
+            "int8": 0.9,
+            "fp8_block": 0.9,
+        }.items()
+    },
+    "mxfp4 of a transpose": (lambda: lw.quantize(MATRIX.T, "mxfp4"), 0.5),
+}
+
+
+@pytest.mark.parametrize(("call", "least"), COALESCED.values(), ids=COALESCED)
+def test_neighbouring_threads_reach_neighbouring_addresses(call, least):
+    assert used_share_of_sectors(accesses_of(call)) >= least
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", ["softmax", "norm", "mxfp8", "int8", "fp8_block"])
+def test_one_launch_reads_each_row_once(name, dtype, driver):
+    x, weight = noise((128, 2048), dtype), noise(2048, "float32")
+    calls = {"softmax": lambda: softmax(x), "norm": lambda: quantized_norm(x, weight)}
+    accesses = accesses_of(calls.get(name, lambda: lw.quantize(x, name)))
+    assert driver.calls.count("cuLaunchKernel") == 1
+    of_weights = len(x) * weight.nbytes * (name == "norm")
+    assert accesses["size"][accesses["is_store"] == 0].sum() == x.nbytes + of_weights
+    stored = accesses[accesses["is_store"] == 1]
+    assert len(np.unique(stored["address"])) == len(stored)
+
+
+def test_every_config_of_a_transpose_and_of_blocks():
+    variants.test_a_transposed_input("cuda")
+    variants.assert_block_variants("cuda", noise((3, 640), "bfloat16"), SCHEMES["mxfp4"])
 
 
 def test_every_config_of_the_window_strategies():

@@ -113,7 +113,7 @@ def test_a_transposed_input(target):
     variants = assert_every_config(
         target, Map(Difference(), (FORMATS["float32"],)), [x, y], expected=x - y
     )
-    assert ("transposing" in variants) == (target in CPU_TARGETS and target != "scalar")
+    assert ("transposing" in variants) == (target != "scalar")
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,14 @@ def assert_block_variants(target, x, scheme):
     q = reference.quantize(x, scheme)
     forward = describe_quantize(NUMPY.view(x, "x").layout, scheme=scheme)
     layouts = [NUMPY.view(part, "q").layout for part in arrays_of(q)]
-    back = describe_dequantize(*layouts, scheme=scheme, padded=scheme.bits == 4, dtype="float32")
+    padded = scheme.bits == 4 and x.shape[-1] % 2 == 1
+    back = describe_dequantize(*layouts, scheme=scheme, padded=padded, dtype="float32")
     variants = assert_every_config(target, forward, [x], arrays_of(q))
     variants |= assert_every_config(target, back, arrays_of(q), reference.dequantize(q))
-    assert variants == set(typing.get_args(BlockVariant))
+    # A subgroup's threads do not share a byte of codes.
+    has_subgroups = TARGETS[target].is_device and x.shape[-1] % 2 == 0
+    assert variants | {"subgroups"} == set(typing.get_args(BlockVariant))
+    assert ("subgroups" in variants) == has_subgroups
 
 
 @EACH_TARGET

@@ -159,7 +159,7 @@ def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), tree)
 
 
-def advanced(pointer: Pointer, index: Sequence[Lanes], strides: Sequence[Lanes]) -> Pointer:
+def advanced(pointer: Pointer, index: Sequence[Lanes], strides: Sequence[Lanes | int]) -> Pointer:
     """`pointer` moved to `index` along the leading axes."""
     for position, stride in zip(index, strides, strict=False):
         pointer += position * stride

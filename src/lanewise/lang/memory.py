@@ -159,7 +159,8 @@ def group_buffer(name: str, size: int) -> Pointer:
     """`size` bytes that a device's group of threads shares. Equal arguments give the same bytes."""
     symbol, alignment = f"@{name}.{size}", dialect().vector_bytes
     definition = f"{symbol} = internal addrspace(3) global [{size} x i8] undef, align {alignment}"
-    current().module.definitions[symbol] = definition
+    module = current().module
+    module.definitions[symbol], module.group_buffers[symbol] = definition, size
     return Pointer(symbol, 3)
 
 

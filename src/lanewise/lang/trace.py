@@ -71,6 +71,8 @@ class Module:
         self.dialect = dialect
         self.passes = passes
         self.definitions: dict[str, str] = {}
+        self.group_buffers: dict[str, int] = {}
+        """The size of each piece of memory that a device's group of threads shares."""
 
     def __str__(self) -> str:
         return "\n".join([f'target triple = "{self.dialect.triple}"', *self.definitions.values()])

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from lanewise.lang import I64, U32, Lanes, Module, constant
 from lanewise.lang.calls import Value, call, define
 from lanewise.targets.base import Parameters, Target
-from lanewise.targets.grid import GROUP, Grid, ThreadGrid
-
-WARP = 32
+from lanewise.targets.grid import GROUP, WARP, Grid, ThreadGrid
+from lanewise.targets.tuning import KIB, device_tuning
 
 # For each compute capability, the version of PTX that has its instructions, and the first release
 # of CUDA whose driver reads that version.
@@ -116,6 +115,7 @@ def _target(capability: int, ptx: int, least_driver: int) -> CudaTarget:
         features=(f"ptx{ptx}",),
         capability=capability,
         least_driver=least_driver,
+        tuning=device_tuning(group_bytes=48 * KIB),
         is_device=True,
         vector_bytes=16,
         scalar_lanes=True,

@@ -23,6 +23,8 @@ from lanewise.lang import (
 
 # A device's threads are launched in groups of this many.
 GROUP = 256
+# This many neighbouring threads of an NVIDIA GPU run in step, and load memory together.
+WARP = 32
 
 
 class Run(NamedTuple):

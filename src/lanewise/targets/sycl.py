@@ -16,8 +16,10 @@ from lanewise.lang.calls import Value, call, define
 from lanewise.lang.trace import Passes
 from lanewise.targets.base import Form, Parameters, Target, run_passes
 from lanewise.targets.grid import Grid, ThreadGrid
+from lanewise.targets.tuning import KIB, device_tuning
 
-_LOCAL_MEMORY_FENCE = 1
+# A tile's kernels may hand one another results in either kind of memory.
+_LOCAL_AND_GLOBAL_FENCE = 3
 # The first word of a SPIR-V instruction holds its length in words, then its opcode.
 _OP_CAPABILITY = (2 << 16) | 17
 _FLOAT64_CAPABILITY = 10
@@ -91,13 +93,14 @@ def needs_float64(spirv: bytes) -> bool:
 
 
 def _barrier() -> None:
-    call("_Z7barrierj", constant(_LOCAL_MEMORY_FENCE, I32))
+    call("_Z7barrierj", constant(_LOCAL_AND_GLOBAL_FENCE, I32))
 
 
 SYCL = SyclTarget(
     name="sycl",
     triple="spirv64-unknown-unknown",
     vector_bytes=16,
+    tuning=device_tuning(group_bytes=32 * KIB),
     is_device=True,
     scalar_lanes=True,
     freezes_truncations=True,

@@ -168,6 +168,8 @@ class PlannerTuning(NamedTuple):
     """A tile is at least this many times as long as its halo, which is computed twice."""
     most_runs: int = 128
     """A tile's runs of adjacent memory are no shorter than this share of the budget."""
+    group_bytes: int = 0
+    """On a device, the shared memory that one group may take."""
 
 
 class BlockTuning(NamedTuple):
@@ -184,7 +186,9 @@ class BlockTuning(NamedTuple):
     cached_bytes: int = 2 * MIB
     """A strip larger than this would leave the cache before it was read again."""
     device_block_bytes: int = 1 * KIB
-    """A device thread measures a block of up to this size alone. A subgroup takes a larger one."""
+    """A device thread measures a block of up to this size alone."""
+    device_held_bytes: int = 256
+    """A thread of a subgroup holds up to this much of a block in its registers."""
     grain: int = 4096
     """How many elements make an item of work on a CPU. It is a power of two."""
     prefetch_bytes: int = 2 * KIB
@@ -203,6 +207,12 @@ class Tuning(NamedTuple):
     sample: SampleTuning = SampleTuning()
     planner: PlannerTuning = PlannerTuning()
     block: BlockTuning = BlockTuning()
+
+
+def device_tuning(group_bytes: int) -> Tuning:
+    """Several groups should fit a multiprocessor, so only a long row takes a larger tile."""
+    planner = PlannerTuning(32 * KIB, most_budgets=4, least_large_tiles=1, group_bytes=group_bytes)
+    return Tuning(planner=planner)
 
 
 # One such core writes memory faster with prefetched stores than with stores that bypass the caches.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,7 +12,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lanewise.kernels.descriptions import Description, Operands, Stages, Step, Use
+from lanewise.kernels.cast import Cast
+from lanewise.kernels.descriptions import Description, Map, Operands, Stages, Step, Use
 from lanewise.kernels.footprint import Footprint, elements_of
 from lanewise.kernels.indexing import Box
 from lanewise.kernels.launch import (
@@ -24,12 +26,15 @@ from lanewise.kernels.launch import (
     map_leaves,
 )
 from lanewise.kernels.layout import SCRATCH, STATUS, Address, Layout, Operand
+from lanewise.kernels.planner.groups import in_groups
 from lanewise.kernels.planner.tiling import BoundStep, Pass, Port, passes_of, place_temporaries
 from lanewise.kernels.schedules import Schedule
 from lanewise.targets import Target
 
 _TILE_SCRATCH = Address(-3)
 """The memory of one tile. It becomes a place in `SCRATCH` that moves with the thread."""
+# This much of a group's memory is left for the kernels of a tile to merge their states in.
+_GROUP_RESERVE = 8 << 10
 
 
 class StepRefused(ValueError):
@@ -90,12 +95,12 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         return [PipelineConfig(size) for size in dict.fromkeys((usual, usual // 4, usual * 2, 0))]
 
     def choose(self) -> PipelineConfig:
-        target = self._target
-        return PipelineConfig(0 if target.is_device else target.tuning.planner.tile_bytes)
+        return PipelineConfig(self._target.tuning.planner.tile_bytes)
 
     def passes(self, config: PipelineConfig) -> list[Pass]:
         limits = self._target.tuning.planner._replace(tile_bytes=config.tile_bytes)
-        return passes_of(self._nodes, self._layouts, self._given, self._may_refuse, limits)
+        passes = passes_of(self._nodes, self._layouts, self._given, self._may_refuse, limits)
+        return [part for each in passes for part in self._as_it_can_run(each)]
 
     def launches(self, config: PipelineConfig) -> list[Launch]:
         launches = self._launches(config)
@@ -106,6 +111,17 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         words = (word for launch in launches[: last + 1] for word in launch.words)
         writes_early = any(isinstance(word, Address) and word.array in outputs for word in words)
         return self._trial(config) + launches if writes_early else launches
+
+    def _as_it_can_run(self, each: Pass) -> list[Pass]:
+        """A device takes the steps one by one, unless a group of its threads can hold a tile."""
+        if not (self._target.is_device and each.cuts):
+            return [each]
+        anywhere = {n: Operand(Address(n), layout) for n, layout in self._layouts.items()}
+        # A group could not stop the others once it had found input to refuse.
+        may_refuse = any(map(self._may_refuse, each.nodes))
+        if not may_refuse and in_groups(self._target, self._tiled(each, anywhere, 0)):
+            return [each]
+        return [Pass([node], self._layouts) for node in each.nodes]
 
     def _trial(self, config: PipelineConfig) -> list[Launch]:
         """A run that stops at the last check and writes only to temporaries."""
@@ -134,7 +150,10 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         launches: list[Launch] = []
         for each in passes:
             if each.cuts:
-                launches.append(self._tiled(each, arrays, end))
+                tiled = self._tiled(each, arrays, end)
+                launch = in_groups(self._target, tiled) if self._target.is_device else tiled
+                assert launch is not None
+                launches.append(launch)
                 continue
             (node,) = each.nodes
             operands = [port.view.operand(arrays[port.array]) for port in node.ports]
@@ -175,10 +194,35 @@ class PipelineSchedule(Schedule[PipelineConfig]):
             place = Operand(_TILE_SCRATCH + offsets[port.array], dense)
             return view.within(box).operand(place)
 
+        operands = {x: [operand(port, work) for port in x.ports] for x, work in tile.work.items()}
+        copies, end = self._shared_copies(operands, end)
+        for source, copy in copies.items():
+            format = source.layout.format
+            schedule = Map(Cast(format, format), (format,)).schedule(self._target, [source], [copy])
+            yield from (replace(x, scratch=end) for x in schedule.launches(schedule.choose()))
         for node, work in tile.work.items():
             part = node.step.description.part(work, *(port.layout for port in node.inputs))
-            operands = [operand(port, work) for port in node.ports]
-            yield from self._step_launches(node, part, operands, _TILE_SCRATCH + end)
+            own = [copies.get(x, x) for x in operands[node]]
+            yield from self._step_launches(node, part, own, _TILE_SCRATCH + end)
+
+    def _shared_copies(
+        self, operands: Mapping[BoundStep, Operands], end: int
+    ) -> tuple[dict[Operand, Operand], int]:
+        """Room in a group's memory for the inputs that several steps read, and where that ends."""
+        written = {port.array for node in operands for port in node.outputs}
+        reads = Counter(
+            operand
+            for node, own in operands.items()
+            for port, operand in zip(node.inputs, own, strict=False)
+            if port.array not in written and port.follows
+        )
+        copies, room = {}, self._target.tuning.planner.group_bytes - _GROUP_RESERVE
+        for source, count in reads.items():
+            layout = Layout.dense(source.layout.shape, source.layout.format, source.layout.order)
+            size = in_cache_lines(layout.span[1])
+            if count > 1 and end + size <= room:
+                copies[source], end = Operand(_TILE_SCRATCH + end, layout), end + size
+        return copies, end
 
     def _step_launches(
         self, node: BoundStep, description: Description, operands: Operands, scratch: Address

@@ -13,7 +13,16 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from lanewise.kernels.access import Access, storage_type
 from lanewise.kernels.body import Body, apply_body, weight_of
-from lanewise.kernels.launch import CACHE_LINE, Launch, N, P, Parameter, advanced, power_of_two
+from lanewise.kernels.launch import (
+    CACHE_LINE,
+    Launch,
+    N,
+    P,
+    Parameter,
+    advanced,
+    next_power_of_two,
+    power_of_two,
+)
 from lanewise.kernels.loops import Loop, Nest
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.transpose import SEGMENT_BYTES, transposed
@@ -25,6 +34,7 @@ from lanewise.lang import (
     Variable,
     constant,
     fence_streams,
+    group_buffer,
     loop,
     minimum,
     otherwise,
@@ -33,7 +43,7 @@ from lanewise.lang import (
     where,
 )
 from lanewise.targets import Target
-from lanewise.targets.grid import Grid, RangeGrid, count_items
+from lanewise.targets.grid import GROUP, WARP, Grid, RangeGrid, ThreadGrid, count_items, unravel
 
 MapVariant = Literal["tiled", "aligned", "streamed", "tile_per_thread"]
 """How a row is covered.
@@ -61,7 +71,7 @@ def map_schedule(
 ) -> Schedule[Any]:
     """The plain schedule, unless some input has its adjacent elements along an outer loop."""
     plain = MapSchedule(target, body, nest, outputs, parameters)
-    if target.is_device or not target.vector_bytes or len(nest.loops) < 2:
+    if not target.vector_bytes or len(nest.loops) < 2:
         return plain
     *outer, columns = nest.loops
     sizes = [layout.format.size for layout in nest.layouts[:-outputs]]
@@ -71,14 +81,19 @@ def map_schedule(
             for number, size in enumerate(sizes)
             if rows.strides[number] == size <= _LARGEST_ELEMENT
             and abs(columns.strides[number]) > size
-            and min(rows.extent, columns.extent) >= _side(size)
+            and _fills_a_panel(target, rows.extent, columns.extent, size)
         )
         if inputs:
             loops = [*(each for each in outer if each is not rows), rows, columns]
             nest = nest._replace(loops=loops)
             buffered = inputs[:_MOST_BUFFERS]
-            return TransposingSchedule(target, body, nest, outputs, parameters, buffered, plain)
+            kind = DeviceTransposingSchedule if target.is_device else TransposingSchedule
+            return kind(target, body, nest, outputs, parameters, buffered, plain)
     return plain
+
+
+def _fills_a_panel(target: Target, rows: int, columns: int, size: int) -> bool:
+    return rows * columns >= GROUP if target.is_device else min(rows, columns) >= _side(size)
 
 
 @dataclass(frozen=True)
@@ -528,3 +543,80 @@ def _square(corner: Pointer, stride: Lanes, type: Type, side: int) -> list[Lanes
         return (corner + (stride * line + start * type.size)).load(type, SEGMENT_BYTES // type.size)
 
     return transposed(piece_at, side, side)
+
+
+class DeviceTransposingSchedule(TransposingSchedule):
+    """A group of threads takes each panel, and transposes it in shared memory."""
+
+    def configs(self) -> list[MapConfig | TransposingConfig]:
+        return [self.choose(), *self.plain.configs()]
+
+    def choose(self) -> TransposingConfig:
+        """A square that is a warp wide, unless the array is narrower than that."""
+        height, width = (next_power_of_two(each.extent) for each in self.nest.loops[-2:])
+        area = GROUP * self.target.tuning.reduce.loads_in_flight
+        rows = min(height, area // min(width, WARP))
+        return TransposingConfig(rows, max(min(area // rows, width), GROUP // rows))
+
+    def launches(self, config: MapConfig | TransposingConfig) -> list[Launch]:
+        if isinstance(config, MapConfig):
+            return self.plain.launches(config)
+        *outer, rows, columns = self.nest.loops
+        accesses = tuple(Access(x.format, x.swapped, step=None) for x in self.nest.layouts)
+        first_output = len(accesses) - self.outputs
+        inputs, outputs = accesses[:first_output], accesses[first_output:]
+        inner = MapKernel(self.body, inputs, outputs, "tile_per_thread", tile=1)
+        kernel = PanelPerGroup(inner, self.transposed_inputs, config.rows, config.columns)
+        extents = [*(each.extent for each in outer), -(-rows.extent // config.rows), columns.extent]
+        threads = count_items(extents, config.columns) * GROUP
+        return [
+            Launch(kernel, bind_map(inner, self.nest, self.parameters), threads, self.plain.cost)
+        ]
+
+
+@dataclass(frozen=True)
+class PanelPerGroup:
+    """Neighbouring threads load down the columns of a panel, and then compute along its rows."""
+
+    inner: MapKernel
+    transposed_inputs: tuple[int, ...]
+    rows: int
+    columns: int
+
+    def trace(self, grid: Grid, arguments: MapArguments[Lanes, Pointer]) -> None:
+        assert isinstance(grid, ThreadGrid)
+        *outer, height, width = arguments.extents
+        bands, panels = (
+            (height + (self.rows - 1)) // self.rows,
+            (width + (self.columns - 1)) // self.columns,
+        )
+        *plane, band, panel = unravel(grid.thread // GROUP, [*outer, bands, panels])
+        top, left = band * self.rows, panel * self.columns
+        height, width = minimum(height - top, self.rows), minimum(width - left, self.columns)
+        starts = zip(arguments.pointers, arguments.strides, strict=True)
+        corners = [advanced(at, (*plane, top, left), steps) for at, steps in starts]
+        strides, slot = [steps[-2:] for steps in arguments.strides], grid.thread % GROUP
+        cells = [slot + first for first in range(0, self.rows * self.columns, GROUP)]
+        for number in self.transposed_inputs:
+            format = self.inner.inputs[number].format
+            # With a word more in each column, the cells of a row lie in different banks.
+            pitch = self.rows * format.size + (max(format.size, 4) if self.rows >= 8 else 0)
+            buffer, loaded = group_buffer(f"panel{number}", self.columns * pitch), []
+            for cell in cells:
+                # A cell past the edge is loaded from the edge, so no load waits for a branch.
+                index = minimum(cell % self.rows, height - 1), minimum(cell // self.rows, width - 1)
+                at = advanced(corners[number], index, strides[number])
+                loaded.append(at.load(storage_type(format), format.parts))
+            for cell, lanes in zip(cells, loaded, strict=True):
+                (buffer + (cell // self.rows * pitch + cell % self.rows * format.size)).store(lanes)
+            corners[number] = buffer
+            strides[number] = constant(format.size, I64), constant(pitch, I64)
+        grid.barrier()
+        for cell in loop(slot, height * self.columns, GROUP):
+            row, column = cell // self.columns, cell % self.columns
+            pointers = [at + row * steps[0] for at, steps in zip(corners, strides, strict=True)]
+            with when(column < width):
+                in_panel = _MapRow(self.inner, arguments._replace(strides=tuple(strides)), pointers)
+                in_panel.one_by_one(column, column + 1)
+        # In a tile of the planner, the group may go on to another panel.
+        grid.barrier()

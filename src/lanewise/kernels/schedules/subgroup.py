@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, Generic, NamedTuple
 
 from lanewise.kernels.launch import N
-from lanewise.kernels.reducer import Accumulator, Reducer, fields_of, map_state, only_where
+from lanewise.kernels.reducer import Accumulator, Reducer, only_where
 from lanewise.lang import (
     I64,
     Lanes,
@@ -42,16 +41,6 @@ def subgroup_shape(size: int, interleaved: int = 1) -> SubgroupShape[int]:
 def count_threads(shape: SubgroupShape[int], subgroups: int) -> int:
     interleaved = 1 << shape.interleaved_bits
     return (-(-subgroups // interleaved) * interleaved) << shape.size_bits
-
-
-def merge_lanes(reducer: Reducer[Any], state: Any) -> Any:
-    """One lane that has merged them all. Halves are merged, so that neighbours stay in pairs."""
-    width = max(field.width for field in fields_of(state))
-    state = map_state(lambda field: field.spread(width), state)
-    while width := width // 2:
-        halves = slice(width), slice(width, None)
-        state = reducer.merge(*(map_state(itemgetter(half), state) for half in halves))
-    return state
 
 
 class Subgroup:

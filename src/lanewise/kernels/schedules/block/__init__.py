@@ -8,22 +8,24 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lanewise.kernels.access import Access
-from lanewise.kernels.launch import Launch, power_of_two
+from lanewise.kernels.launch import Launch, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Operand
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.block.axes import DESTINATION, SOURCE, block_axes, even_regions
 from lanewise.kernels.schedules.block.kernel import BlockKernel, Coder, StripArguments, Tiling
+from lanewise.kernels.schedules.block.subgroups import SubgroupPerBlock
 from lanewise.kernels.schedules.reduce import ReduceSchedule
 from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.targets import Target
-from lanewise.targets.grid import count_items
+from lanewise.targets.grid import GROUP, WARP, count_items
 
-BlockVariant = Literal["given", "one_pass", "two_passes"]
+BlockVariant = Literal["given", "one_pass", "two_passes", "subgroups"]
 """Where the blocks' numbers come from.
 
 given       they are inputs
 one_pass    a strip of blocks is measured, then converted while it is in the cache
 two_passes  a reduction measures every block first, so threads can share one large block
+subgroups   on a device, some threads hold a block in their registers while they measure it
 """
 
 
@@ -62,6 +64,7 @@ class BlockSchedule(Schedule[BlockConfig]):
         self.axes = block_axes(self._wide, block, layouts, packed)
         pairs = zip(layouts, self.axes[-1].strides, strict=True)
         self._accesses = tuple(Access.of(layout, stride, steps=(0, 1)) for layout, stride in pairs)
+        self._shared_accesses = tuple(Access.of(layout, layout.format.size) for _, layout in shared)
         self._rows = math.prod(axis.block for axis in self.axes[:-1]) if measurer else 1
         """How many rows are measured together."""
 
@@ -76,6 +79,8 @@ class BlockSchedule(Schedule[BlockConfig]):
     def choose(self) -> BlockConfig:
         tuning, legal, tile = self._tuning, self._variants(), self._tile()
         config = BlockConfig(legal[0], tile, self._group(tile))
+        if config.variant == "subgroups":
+            return config
         most = tuning.device_block_bytes if self._target.is_device else tuning.cached_bytes
         if "two_passes" in legal and self._strip(config) * self._block_bytes > most:
             return BlockConfig("two_passes", tile, config.group)
@@ -91,8 +96,13 @@ class BlockSchedule(Schedule[BlockConfig]):
                 stage = Stage.of(self._measurer, region, elements, ())
                 reduction = ReduceSchedule(self._target, stage)
                 launches += reduction.launches(reduction.choose())
-        kernel, arguments = self.kernel(config), self.arguments(config)
+        arguments = self.arguments(config)
         cost = 2 * self._wide.size * max(self._wide.format.size, 2)
+        if config.variant == "subgroups":
+            held, blocks = self._subgroups(), math.prod(axis.blocks for axis in self.axes)
+            assert held is not None
+            return [*launches, Launch(held, arguments, blocks * held.size, cost)]
+        kernel = self.kernel(config)
         return [*launches, Launch(kernel, arguments, count_items(*kernel.grid(arguments)), cost)]
 
     def kernel(self, config: BlockConfig) -> BlockKernel:
@@ -109,9 +119,8 @@ class BlockSchedule(Schedule[BlockConfig]):
             block=block,
             prefetch=0 if target.is_device else self._tuning.prefetch_bytes,
         )
-        shared = tuple(Access.of(layout, layout.format.size) for _, layout in self._shared)
         measurer = self._measurer if config.variant == "one_pass" else None
-        return BlockKernel(self._coder, measurer, self._accesses, shared, tiling)
+        return BlockKernel(self._coder, measurer, self._accesses, self._shared_accesses, tiling)
 
     def arguments(self, config: BlockConfig) -> StripArguments[Any, Any]:
         return StripArguments(
@@ -128,8 +137,31 @@ class BlockSchedule(Schedule[BlockConfig]):
     def _variants(self) -> list[BlockVariant]:
         if self._measurer is None:
             return ["given"]
+        variants: list[BlockVariant] = ["subgroups"] if self._subgroups() else []
         # A reduction has no way to read the numbers that all blocks share.
-        return ["one_pass"] if self._shared else ["one_pass", "two_passes"]
+        return [*variants, "one_pass"] if self._shared else [*variants, "one_pass", "two_passes"]
+
+    def _subgroups(self) -> SubgroupPerBlock | None:
+        """None where neighbouring threads that each took a block would read neighbours anyway."""
+        target, axes, last = self._target, self.axes, self.axes[-1]
+        if not target.is_device or last.block == 1:
+            return None
+        order = sorted(range(len(axes)), key=lambda number: -abs(axes[number].strides[SOURCE]))
+        # With 4-bit codes the last axis stays last, even if the source lies the other way.
+        lies_across = order[-1] != len(axes) - 1 and axes[order[-1]].block == 1
+        element, vector = self._wide.format.size, target.vector_bytes
+        # Each thread works out its block's scale, so in a short block it takes two vectors.
+        is_short = self._block_bytes <= self._tuning.device_block_bytes
+        widest = 2 * vector if lies_across else (1 + is_short) * vector // element
+        tile = math.gcd(last.block, last.extent, widest)
+        tiles, loads = self._rows * last.block // tile, target.tuning.reduce.loads_in_flight
+        wanted = next_power_of_two(max(min(tiles, WARP), tiles // loads))
+        size = 1 if lies_across else min(wanted, GROUP)
+        held = -(-tiles // size) * tile * element
+        if held > self._tuning.device_held_bytes or (self._is_packed and tile == 1):
+            return None
+        common = self._coder, self._measurer, self._accesses, self._shared_accesses
+        return SubgroupPerBlock(*common, tuple(x.block for x in axes), tuple(order), tile, size)
 
     def _tile(self) -> int:
         """Some vectors of 32-bit lanes on a CPU. On a device, one load of the wide array."""

@@ -384,7 +384,7 @@ class BlockRow:
             self._prefetch(SOURCE, position, width, self.ahead)
         result = coder.convert(source, factors)
         if coder.packs:
-            position, result = position >> 1, _packed(result)
+            position, result = position >> 1, packed(result)
         self._prefetch(DESTINATION, position, result.width, self.tiling.prefetch)
         self.store(DESTINATION, position, result)
 
@@ -406,7 +406,8 @@ class BlockRow:
         return self.pointers[array] + entry * self.accesses[array].stride(self.axis.strides[array])
 
 
-def _packed(codes: Lanes) -> Lanes:
+def packed(codes: Lanes) -> Lanes:
+    """The low four bits of each code, two to a byte."""
     pairs = regroup(codes & 0xF, U16)
     return (pairs | (pairs >> 4)).to(U8)
 

@@ -16,9 +16,10 @@ from lanewise.kernels.schedules.reduce.kernel import (
     ReduceArguments,
     ReduceKernel,
     locate,
+    merge_halves,
     places,
 )
-from lanewise.kernels.schedules.subgroup import Subgroup, SubgroupShape, merge_lanes
+from lanewise.kernels.schedules.subgroup import Subgroup, SubgroupShape
 from lanewise.lang import I64, Lanes, Pointer, constant, loop, minimum, when
 from lanewise.targets.grid import Grid, unravel
 
@@ -83,7 +84,7 @@ class _Member:
                 states.append(
                     state if reducer.idempotent else only_where(column < length, reducer, state)
                 )
-            self._merge(merge_lanes(reducer, reduce(reducer.merge, states)))
+            self._merge(merge_halves(reducer, reduce(reducer.merge, states), 1, 1))
 
     def _merge(self, state: Any) -> None:
         self.total.state = self.kernel.reducer.merge(self.total.state, state)
