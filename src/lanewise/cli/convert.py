@@ -19,7 +19,7 @@ from lanewise.cli.saving import output_files
 from lanewise.convert import hub, report
 from lanewise.convert.compressed import FORMAT_NAMES
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.recipe import SHORT_NAMES, Recipe, Rule, is_type
+from lanewise.convert.recipe import GGUF_NAMES, SHORT_NAMES, Recipe, Rule, is_type
 from lanewise.convert.weights import Safetensors
 from lanewise.formats import ROUNDINGS, format_of
 from lanewise.ops.arguments import choice
@@ -27,11 +27,12 @@ from lanewise.outputs.file import OutputFile
 from lanewise.outputs.paths import real_path
 from lanewise.outputs.text import printable
 
-_IN = "A .safetensors or .npy file, a model's folder, or a model on the hub, as owner/name."
+_IN = "A .safetensors, .npy or GGUF file, a model's folder, or a model on the hub, as owner/name."
 _TO = (
     f"A type: {', '.join(Safetensors.floats)}, or a short name such as bf16. "
     "A .npy file holds only the first three. "
-    f"Or a scheme to quantize a model's folder to: {', '.join(FORMAT_NAMES)}."
+    f"Or a scheme to quantize a model's folder to: {', '.join(FORMAT_NAMES)}. "
+    f"Or for a GGUF file: {', '.join(GGUF_NAMES)}."
 )
 _SCHEME = (
     "Another scheme or type for the tensors that match, as in '*down_proj*=int8'. "
@@ -40,6 +41,7 @@ _SCHEME = (
 _KEEP = "Leave tensors whose whole name matches as they are, such as '*norm*'. Repeatable."
 _GROUP = "How many integers share a scale: 32, 64 or 128. By default, the most that fit."
 _SEARCH = "Give each block the scale of least error, or the one that its greatest value needs."
+_IMATRIX = "For a GGUF file: an importance matrix from llama-imatrix, to guide the search."
 _DRY_RUN = "Show what would become of each tensor, and the final size. Write no model."
 
 
@@ -51,6 +53,7 @@ def convert(
     keep: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_KEEP)] = None,
     group: Annotated[int | None, typer.Option(metavar="N", help=_GROUP)] = None,
     search: Annotated[bool, typer.Option(help=_SEARCH)] = True,
+    imatrix: Annotated[Path | None, typer.Option(metavar="FILE", help=_IMATRIX)] = None,
     rounding: Annotated[
         str, typer.Option(metavar="R", help=f"One of {', '.join(ROUNDINGS)}.")
     ] = "nearest_even",
@@ -74,6 +77,7 @@ def convert(
     To a float8 type it is a plain cast with no scales, and keeps 0-D and 1-D tensors.
 
     To a scheme, it quantizes the linear layers and writes a compressed-tensors model.
+    A GGUF file stays one, in the types that llama.cpp gives its tensors.
 
     Example: lanewise convert my-model my-model-bf16 --to bfloat16
     """
@@ -87,6 +91,7 @@ def convert(
             rounding=choice(rounding, "--rounding", ROUNDINGS),
             saturate=saturate,
             allow_underflow=allow_underflow,
+            imatrix=imatrix,
         )
         _refuse_idle_options(recipe)
         conversion = Conversion(hub.located(source, recipe), out, recipe, force)
@@ -105,7 +110,7 @@ def convert(
 
 def _name(text: str, option: str) -> str:
     """The usual name of a scheme or a float type."""
-    if (scheme := text.lower().replace("-", "_")) in FORMAT_NAMES:
+    if (scheme := text.lower().replace("-", "_")) in (*FORMAT_NAMES, *GGUF_NAMES):
         return scheme
     with suppress(ValueError):
         format = format_of(SHORT_NAMES.get(text.lower(), text).removeprefix("torch."))
@@ -113,7 +118,7 @@ def _name(text: str, option: str) -> str:
             return format.name
     raise ValueError(
         f"{option} {text!r} must be a float type: {', '.join(Safetensors.floats)}; "
-        f"or a scheme: {', '.join(FORMAT_NAMES)}"
+        f"or a scheme: {', '.join([*FORMAT_NAMES, *GGUF_NAMES])}"
     )
 
 

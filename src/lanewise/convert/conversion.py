@@ -13,7 +13,7 @@ from typing import BinaryIO
 from lanewise.convert.files import Contents, NewFile, file_contents
 from lanewise.convert.folder import folder_contents, in_order_of_arrival, is_old_weights
 from lanewise.convert.losses import Losses
-from lanewise.convert.recipe import Recipe, is_type
+from lanewise.convert.recipe import Recipe, is_type, refuse_gguf_options
 from lanewise.convert.steps import (
     COPY_BYTES,
     ConversionStep,
@@ -23,6 +23,7 @@ from lanewise.convert.steps import (
     is_worth_sharing,
     workers_for,
 )
+from lanewise.convert.weights import is_gguf, read_weights
 from lanewise.formats import FORMATS
 from lanewise.outputs.file import OutputFile
 from lanewise.outputs.folder import OutputFolder
@@ -39,6 +40,15 @@ class _Refused(Exception):
 
 def plan(source: Path, recipe: Recipe) -> Contents:
     """What the output will hold, from the input's headers alone."""
+    if is_gguf(source):
+        try:
+            from lanewise.convert.gguf import gguf_contents
+        except ModuleNotFoundError:
+            raise ValueError(f"{source} is a GGUF file: pip install 'lanewise[gguf]'") from None
+        return gguf_contents(source, recipe)
+    if source.is_file() and source.suffix == ".gguf":
+        read_weights(source)  # This names what it is instead, such as a Git LFS pointer.
+    refuse_gguf_options(source, recipe)
     return (folder_contents if source.is_dir() else file_contents)(source, recipe)
 
 

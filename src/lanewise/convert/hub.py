@@ -6,10 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from lanewise.convert.recipe import Recipe, is_type
+from lanewise.convert.recipe import Recipe, is_type, refuse_gguf_options
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".safetensors", ".npy", ".bin", ".pt")
+_FILE_SUFFIXES = (".safetensors", ".npy", ".bin", ".pt", ".gguf")
 # `convert` would leave these out, and each may be as large as the model.
 _OTHER_FORMATS = (
     *("pytorch_model*.bin", "model*.bin", "metal/*", "*.h5", "*.msgpack", "*.ot", "*.ckpt"),
@@ -27,6 +27,7 @@ def located(source: Path, recipe: Recipe) -> Path:
     # A slip in the name of a local file must not be sent to the hub.
     if not _NAME.fullmatch(name) or source.parent.exists() or source.suffix in _FILE_SUFFIXES:
         raise ValueError(f"{absent}; name a model on the hub as owner/name")
+    refuse_gguf_options(source, recipe)
     try:
         from huggingface_hub import snapshot_download
     except ModuleNotFoundError:

@@ -28,7 +28,7 @@ from lanewise.ops.quantize import describe_dequantize, describe_quantize
 from lanewise.runtime.libraries.numpy import LIBRARY as NUMPY
 from lanewise.runtime.program import program_for
 from lanewise.runtime.selection import best_cpu_target
-from lanewise.schemes import SCHEMES, Scheme
+from lanewise.schemes import SCHEMES, GgufScheme, Scheme
 
 _FLOAT32, _FLOAT64 = FORMATS["float32"], FORMATS["float64"]
 # Below this sum of squares, the squares of the errors may have vanished in float32.
@@ -90,7 +90,13 @@ class BandQuantizer:
     """
 
     def __init__(
-        self, reader: Reader, shape: tuple[int, int], source: Format, scheme: Scheme, search: bool
+        self,
+        reader: Reader,
+        shape: tuple[int, int],
+        source: Format,
+        scheme: Scheme,
+        search: bool,
+        has_importance: bool = False,
     ) -> None:
         self._source = source
         self.values = reader.array("input", shape, source)
@@ -101,21 +107,30 @@ class BandQuantizer:
         """The caller sets it, if the scheme has one."""
         self._greatest = np.zeros((), np.float32)
 
-        parts, given = [self.codes, self.scales], [self.values]
+        self.importance = np.ones(shape[1] * has_importance, np.float32)
+        """The caller fills it, if there is one."""
+
+        is_gguf = isinstance(scheme, GgufScheme)  # Its scales lie among its codes.
+        parts, given = [self.codes] if is_gguf else [self.codes, self.scales], [self.values]
         given_scale = self.zero_points = None
-        if not scheme.symmetric:
+        if not scheme.symmetric and not is_gguf:
             self.zero_points = reader.array("zero points", self.scales.shape, FORMATS["int8"])
             parts.append(self.zero_points)
         if scheme.has_global_scale:
             given_scale = _layout_of(self.global_scale)
             parts.append(np.ones((), np.float32))
             given.append(self.global_scale)
+        given += [self.importance] * has_importance
         encoding = describe_quantize(
-            _layout_of(self.values), global_scale=given_scale, scheme=scheme, search=search
+            _layout_of(self.values),
+            global_scale=given_scale,
+            importance=_layout_of(self.importance) if has_importance else None,
+            scheme=scheme,
+            search=search,
         )
         decoding = describe_dequantize(
             _layout_of(self.codes),
-            _layout_of(self.scales),
+            None if is_gguf else _layout_of(self.scales),
             zero_points=None if self.zero_points is None else _layout_of(self.zero_points),
             global_scale=given_scale,
             scheme=scheme,
@@ -241,7 +256,7 @@ class QuantizeStep(ConversionStep):
             band.global_scale[()] = self._global_scale.value
         losses.squared_error, losses.squared_values = band.quantize()
         if not math.isfinite(losses.squared_error):
-            raise _not_finite(weight, band.values)
+            raise not_finite(weight, band.values)
 
         codes, scales = band.codes, band.scales
         if stored.codes.type == "int32":
@@ -277,7 +292,7 @@ def _read_band(
     return band
 
 
-def _not_finite(weight: StoredTensor, band: NDArray[Any]) -> ValueError:
+def not_finite(weight: StoredTensor, band: NDArray[Any]) -> ValueError:
     with np.errstate(invalid="ignore"):
         is_finite = np.isfinite(band).all()
     fault = "has values too large to quantize" if is_finite else "holds NaN or an infinity"

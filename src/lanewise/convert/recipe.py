@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import NamedTuple
 
 from lanewise.convert.weights import Tensor
@@ -20,6 +21,9 @@ SHORT_NAMES = {
     "f16": "float16",
 }
 """What the types are called in the names of model files, and in other tools."""
+
+GGUF_NAMES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q5_1", "q5_0", "q4_0", "q5_k", "q4_k")
+"""What a GGUF file can be quantized to."""
 
 
 class CastOptions(NamedTuple):
@@ -46,6 +50,7 @@ class Recipe:
     rounding: Rounding = "nearest_even"
     saturate: bool = False
     allow_underflow: bool = False
+    imatrix: Path | None = None
 
     def keeps(self, tensor: Tensor) -> bool:
         return any(matches(tensor, pattern) for pattern in self.keep)
@@ -74,6 +79,17 @@ class Recipe:
                     f"--scheme {rule.pattern!r} matches only tensors that --keep or an earlier "
                     "--scheme takes; give the narrower pattern first"
                 )
+
+
+def refuse_gguf_options(source: Path, recipe: Recipe) -> None:
+    """For an input that is no GGUF file."""
+    names = [name for name in (recipe.to, *(x.to for x in recipe.rules)) if name in GGUF_NAMES]
+    if names or recipe.imatrix:
+        raise ValueError(
+            f"{names[0] if names else '--imatrix'} is for a GGUF file, and {source} is none. Make "
+            "a 16-bit one from a model's folder with llama.cpp's convert_hf_to_gguf.py, and "
+            "convert that"
+        )
 
 
 def is_type(name: str) -> bool:

@@ -324,8 +324,15 @@ _OTHER_FILES = {
     rb"version \S+git-lfs": "a Git LFS pointer, not the weights; fetch them with `git lfs pull`",
     rb"GGUF": "a GGUF file, not a .safetensors or .npy file",
     rb"\x89HDF": "an HDF5 file, not a .safetensors or .npy file",
-    rb"(?s).{4,7}[^\x00]": "not a .safetensors or .npy file",
+    rb"(?s).{4,7}[^\x00]": "not a .safetensors, .npy or GGUF file",
 }
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def read_weights(path: Path) -> Weights:

@@ -1,0 +1,192 @@
+"""The plan for a GGUF model: its metadata as it is, and each tensor in the type of its mix."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from lanewise.convert.files import Contents, NewFile
+from lanewise.convert.gguf import importance
+from lanewise.convert.gguf.container import TYPES, Field, Gguf, read_model, size_of
+from lanewise.convert.gguf.mixes import Mix, fitting, reason_to_keep
+from lanewise.convert.losses import PART_VALUES, Losses
+from lanewise.convert.quantizing import BandQuantizer, not_finite
+from lanewise.convert.recipe import GGUF_NAMES, CastOptions, Recipe, is_type
+from lanewise.convert.steps import CastStep, ConversionStep, CopyStep, Reader, ResultBytes, bytes_of
+from lanewise.convert.weights import StoredTensor, Tensor, brief
+from lanewise.formats import FORMATS
+from lanewise.ops.quantize import dequantize
+from lanewise.schemes import GGUF_SCHEMES, Quantized
+
+_FLOAT32 = FORMATS["float32"]
+_BAND_VALUES = 1 << 17
+_LONGEST_ROW = 1 << 22
+_FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTLY_BF16"}
+_FILE_TYPES |= {"q4_k": "MOSTLY_Q4_K_M", "q5_k": "MOSTLY_Q5_K_M"}
+
+
+def gguf_contents(path: Path, recipe: Recipe) -> Contents:
+    _check_options(recipe)
+    model, paths = read_model(path)
+    entries = importance.read_entries(recipe.imatrix) if recipe.imatrix else {}
+    mix = Mix(model)
+    steps = [_step(tensor, recipe, mix, entries) for tensor in model.tensors]
+    quantizing = [step for step in steps if isinstance(step, QuantizeStep)]
+    guided = sum(step.importance is not None for step in quantizing)
+    if not is_type(recipe.to) and not quantizing:
+        raise ValueError(f"{path}: it has no weight that --to {recipe.to} would quantize anew")
+    if recipe.imatrix and not guided:
+        raise ValueError(f"--imatrix {recipe.imatrix} has no entry for any weight of {path}")
+
+    file_type = gguf.LlamaFileType[_FILE_TYPES.get(recipe.to, f"MOSTLY_{recipe.to.upper()}")]
+    changes: dict[str, int | str] = {gguf.Keys.General.FILE_TYPE: file_type.value}
+    if quantizing:
+        changes[gguf.Keys.General.QUANTIZATION_VERSION] = gguf.GGML_QUANT_VERSION
+    fields = dict(model.fields)
+    if recipe.imatrix:
+        paths.append(recipe.imatrix)
+        fields = {key: fields[key] for key in fields if not key.startswith("quantize.imatrix.")}
+        changes["quantize.imatrix.file"] = recipe.imatrix.name
+        changes["quantize.imatrix.entries_count"] = len(entries)
+    fields |= {key: Field.of(value) for key, value in changes.items()}
+
+    contents = Contents(paths, {Path(): NewFile(replace(model, fields=fields), steps)})
+    for name, _ in Counter(step.to for step in quantizing).most_common():
+        scheme = GGUF_SCHEMES[name]
+        contents.schemes[name] = f"with {8 * scheme.size / scheme.length:g} bits for each weight"
+    contents.cautions += _cautions(quantizing, recipe, guided)
+    return contents
+
+
+def _check_options(recipe: Recipe) -> None:
+    for name in recipe.to, *(rule.to for rule in recipe.rules):
+        if name not in (*GGUF_NAMES, *Gguf.floats):
+            choices = ", ".join([*GGUF_NAMES, *Gguf.floats])
+            raise ValueError(f"a GGUF file cannot hold {name}; choose from {choices}")
+    if recipe.group is not None:
+        raise ValueError("--group is not for a GGUF file, whose types have blocks of fixed sizes")
+    if recipe.imatrix and not recipe.search:
+        raise ValueError("--imatrix guides the search, so it cannot go with --no-search")
+
+
+def _step(
+    tensor: StoredTensor, recipe: Recipe, mix: Mix, entries: dict[str, StoredTensor]
+) -> ConversionStep:
+    if reason := "--keep" if recipe.keeps(tensor) else reason_to_keep(tensor):
+        return CopyStep(tensor, reason)
+    to: Any = recipe.name_for(tensor)
+    if not is_type(to):
+        is_one_type = recipe.rule_for(tensor) and to in GGUF_SCHEMES
+        to = fitting(to if is_one_type else mix.type_of(tensor, to), tensor)
+    if to is None or to == tensor.type:
+        return CopyStep(tensor, "no change" if to else "rows that are no multiple of 32")
+    if not tensor.float_format:
+        _check_decodable(tensor)
+    if is_type(to):
+        return (CastStep if tensor.float_format else DecodeStep)(tensor, recipe.cast_for(tensor))
+    return QuantizeStep(tensor, to, recipe.search, importance.entry_for(tensor, entries))
+
+
+def _cautions(steps: list[QuantizeStep], recipe: Recipe, guided: int) -> Iterator[str]:
+    if again := sum(not step.sources[0].float_format for step in steps):
+        yield (
+            f"{again:,} of the tensors were quantized before, and their errors add up. A 16-bit "
+            "file gives a better model."
+        )
+    if "_k" in recipe.to and (narrow := sum(x.sources[0].shape[-1] % 256 > 0 for x in steps)):
+        yield (
+            f"{narrow:,} of the tensors have rows that are no multiple of 256, so they take a "
+            "larger type than a k-quant."
+        )
+    # Embeddings are looked up, not multiplied, and `llama-imatrix` skips the output by default.
+    layers = [step for step in steps if "blk." in step.sources[0].name]
+    if guided and (unguided := [step for step in layers if step.importance is None]):
+        yield (
+            f"--imatrix has no entry for {len(unguided):,} of the layers' tensors, such as "
+            f"{unguided[0].sources[0].name}."
+        )
+
+
+class QuantizeStep(ConversionStep):
+    """A part is a band of rows, within one matrix of a stack."""
+
+    def __init__(
+        self, weight: StoredTensor, to: str, search: bool, importance: StoredTensor | None
+    ) -> None:
+        *stack, rows, width = weight.shape
+        if width > _LONGEST_ROW:
+            raise ValueError(
+                f"{weight.path}: {brief(weight.name)} has rows of over {_LONGEST_ROW:,} values; "
+                "leave it as it is with --keep"
+            )
+        self.to, self.importance, self._scheme = to, importance, GGUF_SCHEMES[to]
+        self._search = search or self._scheme.sub_blocks > 1
+        self.sources = (weight,)
+        self.results = (Tensor(weight.name, to, weight.shape, size_of(to, weight.shape)),)
+        self._bands = range(0, rows, max(_BAND_VALUES // width, 1))
+        self.parts = range(math.prod(stack) * len(self._bands))
+        # Each value is held as it was read, as a float, as a code, and decoded again.
+        self.memory = min(self._bands.step, rows) * width * 12
+
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
+        (weight,), (matrix, number) = self.sources, divmod(start, len(self._bands))
+        (height, width), first = weight.shape[-2:], self._bands[number]
+        shape, source = (min(self._bands.step, height - first), width), weight.float_format
+        settings = self._scheme, self._search, self.importance is not None
+        band = reader.prepared(BandQuantizer, shape, source or _FLOAT32, *settings)
+        before = (matrix * height + first) * width
+        if source:
+            reader.part(weight, before * source.size, bytes_of(band.values))
+        else:
+            _decode(reader, weight, before, band.values.reshape(-1))
+        if self.importance:
+            importance.read_importance(reader, self.importance, matrix, band.importance)
+        losses.squared_error, losses.squared_values = band.quantize()
+        if not math.isfinite(losses.squared_error):
+            raise not_finite(weight, band.values)
+        yield ResultBytes(weight.name, size_of(self.to, [before]), bytes_of(band.codes))
+
+
+class DecodeStep(ConversionStep):
+    def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
+        self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
+        self.parts = range(0, math.prod(tensor.shape), PART_VALUES)
+        self.to, self._options = options.to.name, options
+        self.memory = 32 * PART_VALUES  # NumPy's decoders keep several arrays at once.
+
+    def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
+        (tensor,), caster = self.sources, reader.caster(_FLOAT32, False, self._options)
+        values = np.frombuffer(caster.input, np.float32)[: self.parts.stop - start]
+        _decode(reader, tensor, start, values)
+        offset = start * self._options.to.size
+        yield ResultBytes(tensor.name, offset, caster.cast(values.nbytes, losses))
+
+
+def _decode(reader: Reader, tensor: StoredTensor, first: int, into: NDArray[Any]) -> None:
+    """Some of a quantized tensor's values. The `gguf` package decodes the types that we lack."""
+    codes = reader.array("blocks", (size_of(tensor.type, into.shape),), FORMATS["uint8"])
+    reader.part(tensor, size_of(tensor.type, [first]), bytes_of(codes))
+    if tensor.type in GGUF_SCHEMES:
+        dequantize(Quantized(codes, None, tensor.type, into.shape), out=into)
+    else:
+        with np.errstate(all="ignore"):
+            into[:] = gguf.dequantize(codes, TYPES[tensor.type])
+
+
+def _check_decodable(tensor: StoredTensor) -> None:
+    type = TYPES[tensor.type]
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[type][1], np.uint8), type)
+    except NotImplementedError:
+        raise ValueError(
+            f"{tensor.path}: {brief(tensor.name)} has the type {tensor.type}, which cannot be "
+            "decoded; leave it as it is with --keep"
+        ) from None
