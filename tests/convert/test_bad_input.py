@@ -87,6 +87,8 @@ def test_bad_calls(refused):
     refused("must end in .safetensors", source, "out.npy")
     refused("must end in .safetensors", source, "out.GGUF")
     refused("is named as a file", saved({"w": weights(2)}, "model/a.safetensors").parent, "x.gguf")
+    refused("with llama.cpp's convert_hf_to_gguf.py", "model", "x.gguf", to="q4_k_m")
+    refused("--imatrix is for a GGUF file", source, "out", "--imatrix", source)
     refused("no folder", source, "absent/out")
 
 

@@ -99,23 +99,23 @@ def read_model(path: Path) -> tuple[Gguf, list[Path]]:
             f"{path}: it is one of {count} parts, so its name must end as in "
             f"-00001-of-{count:05}.gguf, by which the others are found"
         )
-    paths, tensors, fields = [], [], {}
+    parts = []
     for number in range(count):
-        paths.append(path.with_name(f"{name[1]}-{number + 1:05}-of-{count:05}.gguf"))
-        if not paths[-1].is_file():
-            raise ValueError(f"{path}: it is one of {count} parts, but {paths[-1]} is missing")
-        part = given if paths[-1] == path else read_file(paths[-1])
+        other = path.with_name(f"{name[1]}-{number + 1:05}-of-{count:05}.gguf")
+        if not other.is_file():
+            raise ValueError(f"{path}: it is one of {count} parts, but {other} is missing")
+        part = given if other == path else read_file(other)
         place = [part.value(key, int, None) for key in _SPLIT_KEYS]
         if place != [number, count, given.value(_SPLIT_KEYS[2], int, None)]:
             raise ValueError(
                 f"{part.path}: it is not part {number + 1} of the same model as {path}"
             )
-        fields = fields or dict(part.fields)
-        tensors += part.tensors
+        parts.append(part)
+    tensors = [tensor for part in parts for tensor in part.tensors]
     if len(tensors) != given.value(_SPLIT.LLM_KV_SPLIT_TENSORS_COUNT, int, len(tensors)):
         raise ValueError(f"{path}: it is inconsistent: its parts have another number of tensors")
-    fields = {key: field for key, field in fields.items() if key not in _SPLIT_KEYS}
-    return replace(given, tensors=tensors, fields=fields), paths
+    fields = {key: field for key, field in parts[0].fields.items() if key not in _SPLIT_KEYS}
+    return replace(given, tensors=tensors, fields=fields), [part.path for part in parts]
 
 
 def read_file(path: Path) -> Gguf:
