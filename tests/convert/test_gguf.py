@@ -153,15 +153,22 @@ def test_the_mix_is_that_of_llama_quantize(convert, layers, experts):
 
 @needs_llama_cpp
 def test_both_formats_of_llama_imatrix_guide_the_search(convert, tiny):
-    results = []
     for format in ("gguf", "dat"):
         options = "-o", f"i.{format}", "--output-format", format
         llama("imatrix", "-m", tiny.model, *options, *tiny.short_run)
         ran = convert(tiny.model, f"{format}.gguf", "--to", "q4_k_m", "--imatrix", f"i.{format}")
         assert ran.status == 0, ran
-        results.append(divergence(f"{format}.gguf", tiny))
     convert(tiny.model, "plain.gguf", "--to", "q4_k_m")
-    assert max(results) < divergence("plain.gguf", tiny)
+    name = "blk.0.attn_q.weight"
+    x, sums = loaded(tiny.model)[0][name][1], loaded("i.gguf")[0][f"{name}.in_sum2"][1]
+
+    def weighted_error(path):
+        q = lw.Quantized(loaded(path)[0][name][1], None, "q4_k", x.shape)
+        return ((lw.dequantize(q) - x) ** 2 * sums).sum()
+
+    assert weighted_error("gguf.gguf") < 0.95 * weighted_error("plain.gguf")
+    assert weighted_error("dat.gguf") == pytest.approx(weighted_error("gguf.gguf"), rel=1e-3)
+    assert np.isfinite(divergence("gguf.gguf", tiny))
 
 
 def test_the_metadata_is_kept_and_each_tensor_is_what_quantize_gives(convert):

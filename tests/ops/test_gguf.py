@@ -132,3 +132,24 @@ def test_empty_arrays(shape):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call(np.ones((2, 256), np.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["q5_0", "q4_k"])
+def test_dask_plans_and_fused_functions(name):
+    da = pytest.importorskip("dask.array")
+    x, given = tame((5, 768)), {"search": True, "importance": IMPORTANCE}
+    expected = reference.quantize(x, name, **given)
+    q = lw.quantize(da.from_array(x, chunks=(2, 300)), name, **given)
+    assert_same(expected.codes, q.codes.compute())
+    recut = lw.Quantized(q.codes.rechunk((3, 100)), None, name, x.shape)
+    assert_same(reference.dequantize(expected), lw.dequantize(recut).compute())
+    planned = lw.plan(lw.quantize, x, name, **given)
+    assert_same_quantized(expected, planned(x, importance=IMPORTANCE, out=planned.allocate()))
+
+    @lw.fuse
+    def error_of_doubled(x):
+        return lw.dequantize(lw.quantize(x * 2, name)) - x * 2
+
+    x = tame((300, 768))
+    assert_same(reference.dequantize(reference.quantize(x * 2, name)) - x * 2, error_of_doubled(x))

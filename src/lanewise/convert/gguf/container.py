@@ -35,7 +35,9 @@ _PLAIN_TYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 TYPES = {_PLAIN_TYPES.get(type.name, type.name.lower()): type for type in GGML_QUANT_SIZES}
 """GGUF's types of tensor, by the names that Lanewise shows."""
 _NAMES = {type.value: name for name, type in TYPES.items()}
-_NUMBERS = {type.value: np.dtype(each) for type, each in GGUFReader.gguf_scalar_to_np.items()}
+_NUMBERS: dict[int, np.dtype[Any]] = {
+    type.value: np.dtype(each) for type, each in GGUFReader.gguf_scalar_to_np.items()
+}
 
 _SPLIT = Keys.Split
 _SPLIT_KEYS = _SPLIT.LLM_KV_SPLIT_NO, _SPLIT.LLM_KV_SPLIT_COUNT, _SPLIT.LLM_KV_SPLIT_TENSORS_COUNT
@@ -84,7 +86,7 @@ class Gguf(Weights):
 
 def size_of(type: str, shape: Sequence[int]) -> int:
     length, size = GGML_QUANT_SIZES[TYPES[type]]
-    return math.prod(shape) // length * size
+    return int(math.prod(shape) // length * size)
 
 
 def read_model(path: Path) -> tuple[Gguf, list[Path]]:
