@@ -7,7 +7,10 @@ Two seeded draws of one fused function must not use the same random numbers.
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+import os
+import sys
+from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +18,12 @@ import numpy as np
 
 from lanewise.kernels.descriptions import Sample
 from lanewise.ops.declaration import CheckedCall
+from lanewise.runtime.backend import backend_of
+from lanewise.runtime.libraries import library_of, package_of
+from lanewise.runtime.selection import target_for
+
+GRAPH_SEED: ContextVar[int | None] = ContextVar("graph_seed", default=None)
+"""The seed that a PyTorch graph has drawn for the node that is running."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,60 @@ def is_fresh(seed: Any) -> bool:
     return isinstance(seed, np.random.Generator | np.random.BitGenerator)
 
 
+def fresh_seed(seed: Any, inputs: Sequence[Any]) -> Any:
+    """A new seed in place of None, or else the Generator. It refuses if the seed would be kept."""
+    packages = [package_of(type(array)) for array in inputs]  # type: ignore[arg-type]
+    drawn = GRAPH_SEED.get()
+    if keeper := (drawn is None and _tracer_in_use()) or _capturer(inputs, packages):
+        raise TypeError(
+            f"{keeper} would keep the noise of seed={seed!r}, and repeat it at every run. "
+            f"{_ADVICE[keeper]}, or give an integer seed if the noise is meant to stay the same"
+        )
+    if seed is not None or drawn is not None:
+        return drawn if seed is None else seed
+    return int(torch_seed()) if "torch" in packages else int.from_bytes(os.urandom(8))
+
+
+def torch_seed() -> Any:
+    """A tensor from PyTorch's generator, which `manual_seed` sets and `checkpoint` restores."""
+    import torch
+
+    return torch.randint(2**63 - 1, (), device="cpu")
+
+
+_ADVICE = {
+    "A PyTorch graph": "Give the call a tensor, as in lw.normal(torch.zeros(()), samples=...)",
+    "A PyTorch trace": "Use torch.export or torch.compile",
+    "A JAX trace": "Call it through jax.experimental.io_callback",
+    "A CUDA graph": "Draw outside the graph, into an `out` that the graph reads",
+}
+
+
+def _tracer_in_use() -> str | None:
+    """What is recording this thread's code, and takes any array that it makes for a constant."""
+    # While another thread is importing one of these, its module is not yet complete.
+    if hasattr(torch := sys.modules.get("torch"), "compiler") and torch:
+        if torch._C._is_tracing():
+            return "A PyTorch trace"
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._len_torch_dispatch_stack() and any(
+            map(torch._C._get_dispatch_mode, (keys.FAKE, keys.PROXY))
+        ):
+            return "A PyTorch graph"
+    is_eager = getattr(sys.modules.get("jax._src.core"), "trace_state_clean", None)
+    return None if is_eager is None or is_eager() else "A JAX trace"
+
+
+def _capturer(inputs: Sequence[Any], packages: Sequence[str]) -> str | None:
+    for array, package in zip(inputs, packages, strict=True):
+        if package == "cupy" or (package == "torch" and array.is_cuda):
+            view = library_of(array).view(array, "an input")
+            return (
+                "A CUDA graph" if backend_of(target_for(view.device)).is_capturing(view) else None
+            )
+    return None
+
+
 class TracedDraw(NamedTuple):
     """One call of an operator that draws noise, in a fused function."""
 
@@ -41,7 +104,7 @@ class TracedDraw(NamedTuple):
     place: str
     """The user's file and line."""
     checked: CheckedCall
-    arguments: Mapping[str, Any]
+    arguments: dict[str, Any]
     """Its seed, stream and offset."""
     slots: Sequence[tuple[int, int]]
     """Pairs of a place among the trace's words, and which of the draw's words goes there."""
@@ -107,11 +170,18 @@ class Noise:
             same_stream.append(draw)
         return words
 
-    def filled(self, words: Sequence[int]) -> tuple[int, ...]:
-        """The trace's words for one call, with new seeds for the deferred draws."""
+    @property
+    def seed(self) -> Any:
+        """The seed of the function as a whole: None or a Generator if a draw has one, else 0."""
+        seeds = [draw.arguments["seed"] for draw in self.fresh] or [0]
+        return None if any(seed is None for seed in seeds) else seeds[0]
+
+    def filled(self, words: Sequence[int], seed: Any) -> tuple[int, ...]:
+        """The trace's words for one call. Its unseeded draws count up from `seed`."""
         filled = list(words)
-        for draw in self.deferred:
-            drawn = draw.checked.words(*draw.arguments.values())
+        for count, draw in enumerate(self.deferred):
+            own, *others = draw.arguments.values()
+            drawn = draw.checked.words((seed + count) % 2**64 if own is None else own, *others)
             for place, number in draw.slots:
                 filled[place] = drawn[number]
         return tuple(filled)
