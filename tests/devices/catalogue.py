@@ -1,5 +1,7 @@
 """Calls that between them reach every schedule and every kind of arithmetic."""
 
+from functools import partial
+from inspect import Parameter, Signature
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from ops.quantizing import PARTS, arrays_of, tame, weights
 import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS
+from lanewise.ops.registry import declare
 from lanewise.schemes import SCHEMES
 from lanewise.testing.families.summation import cancelling
 
@@ -140,9 +143,22 @@ def samplers():
     yield case(lw.normal, rates((30, 41)).T, rates(30), seed=1, dtype="float64")
 
 
+def flat(operator, inputs):
+    """The operator's flat call with these inputs, as an operator of its own."""
+    variant = operator.declaration.variants[inputs]
+    arrays = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in inputs]
+
+    def describe(**arguments):
+        return variant.describer(**arguments)
+
+    describe.__name__ = variant.name
+    describe.__signature__ = Signature([*arrays, *variant.signature.parameters.values()])
+    return declare(*inputs)(describe)
+
+
 def quantizers():
     """The flat operators give tuples of arrays, as every other operator here does."""
-    flat_quantize, flat_dequantize = (f.declaration.flat for f in (lw.quantize, lw.dequantize))
+    flat_quantize, flat_dequantize = (partial(flat, f) for f in (lw.quantize, lw.dequantize))
     others = lw.Scheme("uint4", (2, 5), scale_dtype="float16", symmetric=False)
     named = [SCHEMES[name] for name in ("mxfp8", "mxfp4", "nvfp4", "fp8_block", "int8")]
     for number, scheme in enumerate([*named, others]):
@@ -198,7 +214,7 @@ def instructions():
         yield case(lw.cast, np.arange(259).astype("uint8").view(format.dtype), dtype="float32")
     for name in "mxfp8", "mxfp4", "nvfp4":
         x = weights((5, 384), "bfloat16")
-        yield case(lw.quantize.declaration.flat(("x",)), x, scheme=SCHEMES[name])
+        yield case(flat(lw.quantize, ("x",)), x, scheme=SCHEMES[name])
 
 
 def fused():

@@ -34,7 +34,7 @@ def copy(request, monkeypatch):
     if request.param == "older PyTorch":
         monkeypatch.setattr("lanewise.runtime.libraries.torch.dlpack_reader", lambda view: None)
         monkeypatch.setattr("lanewise.runtime.libraries.torch._quick_allocator", lambda _: None)
-    lw.cast.forget()
+    lw.cast.declaration.dispatcher.forget()
     call = {
         "fused": lw.fuse(lambda x: x.astype("float32")),
         "plan": lw.plan(lw.cast, numbers(3, 3), "float32"),

@@ -17,7 +17,6 @@ from lanewise.kernels.quantize.descriptions import Block, MeasuredBlock
 from lanewise.kernels.schedules.block.axes import BlockAxis
 from lanewise.lang import I64, Lanes, Pointer, constant, maximum, otherwise, when
 from lanewise.ops.declaration import Declaration
-from lanewise.ops.structured import StructuredDeclaration
 from lanewise.runtime.program import schedule_of
 from lanewise.schemes import GgufScheme, Scheme, scheme_of
 from lanewise.targets import CpuTarget
@@ -28,7 +27,7 @@ _TYPICAL = (1 << 10, (1 << 40) + 1)
 
 def has_blocks(operator: Declaration) -> bool:
     """Whether it takes or gives a record whose arrays a scheme lays out, which no recipe can."""
-    return isinstance(operator, StructuredDeclaration) and "scheme" in _simplest(operator).options
+    return operator.flattener is not None and "scheme" in _simplest(operator).options
 
 
 def block_functions(
@@ -58,7 +57,7 @@ def block_functions(
 
 def _simplest(operator: Declaration) -> Declaration:
     """The operator on plain arrays, with none of the optional ones."""
-    return operator.taking(operator.input_sets()[0])
+    return next(iter(operator.variants.values()))
 
 
 @dataclass(frozen=True)

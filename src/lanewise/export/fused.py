@@ -21,9 +21,9 @@ from lanewise.kernels.launch import Launch, map_leaves
 from lanewise.kernels.layout import SCRATCH, Address, Layout
 from lanewise.kernels.schedules.map import MapSchedule, bind_map
 from lanewise.lang import F64, I64, U8, Lanes, Pointer, constant, stack_buffer, table
-from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.parameters import array_names, bound_call, required_numbers
 from lanewise.ops.fusion.recording import Recording, record
+from lanewise.ops.open_numbers import OpenNumber
 from lanewise.ops.seeding import SEEDING, shape_of
 from lanewise.runtime.program import schedule_of
 from lanewise.runtime.spec import Spec
@@ -63,7 +63,7 @@ class _FusedExport:
         recording = (
             self._flat() if self._is_flat else self._record(shape_of(fixed["shape"], "shape"))
         )
-        self._trace, self._description = recording.trace, recording.operator(True).description
+        self._trace, self._description = recording.trace, recording.description(True)
         for draw in self._trace.noise.fresh:
             raise ValueError(
                 f"{draw.place}: {draw.name} has no integer seed, so the C function would give the "
@@ -157,7 +157,7 @@ class _FusedExport:
             first, second = (self._record((length,)) for length in _TYPICAL_LENGTHS)
         except ValueError as error:
             raise ValueError(f"{advice} (for a vector, {error})") from error
-        description, other = (each.operator(True).description for each in (first, second))
+        description, other = (each.description(True) for each in (first, second))
         is_same = description == other and first.trace.words == second.trace.words
         gives_vectors = first.results[0].layout.shape == _TYPICAL_LENGTHS[:1]
         if not (is_same and gives_vectors and isinstance(description, Map)):

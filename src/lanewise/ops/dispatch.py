@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 from numpy import ndarray
 
-from lanewise.ops.declaration import CheckedCall, Declaration, Words
-from lanewise.ops.keys import key_of
+from lanewise.ops.arguments import key_of
+from lanewise.ops.declaration import CheckedCall, Declaration, FlatCall, Words
+from lanewise.ops.noise import fresh_seed, is_fresh
 from lanewise.runtime.arrays import input_views, output_views, results
 from lanewise.runtime.guards import NativeCall
-from lanewise.runtime.libraries import key_function_of, library_of, package_of
+from lanewise.runtime.libraries import Library, key_function_of, library_of, package_of
+from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.program import Program, program_for
 from lanewise.runtime.selection import CHOSEN, target_for
+from lanewise.runtime.view import View
 from lanewise.targets.shield import import_module
 
 # Arrays of these packages wrap another array, or have no memory yet. The first package that has an
@@ -84,19 +86,21 @@ def _shortcut(run: NativeCall, words: Words, has_per_call: bool) -> _Shortcut:
 
 
 class Dispatcher:
-    latest: tuple[NativeCall, tuple[Any, ...]]
-    """The entry of the latest call, and what a call must share with it.
+    """Runs the calls of one flat operator, and keeps what a repeated call needs."""
 
-    Most calls are like the one before, so an operator tries this before it looks anything up.
-    It must have the same target and options, and agree on whether there is an `out`. An
-    entry that was made for an `out` would give a new result that array's strides and byte order.
+    latest: list[tuple[NativeCall, NativeCall, tuple[Any, ...]]]
+    """Of the latest call with an `out`, and of that with none: the `entry` and the `run` of its
+    shortcut, and the target and options that a call must share with it.
+
+    Most calls are like the one before, so callers try this before they look anything up. An entry
+    that was made for an `out` would give a new result that array's strides and byte order.
     """
 
-    def __init__(
-        self, declaration: Declaration, from_number: Callable[[Any], Any] = np.array
-    ) -> None:
-        self._declaration, self._from_number = declaration, from_number
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+        self._is_seeded = declaration.per_call[:1] == ("seed",)
         self._key_options((None,) * len(declaration.options))
+        self.latest = []
         self.forget()
 
     def forget(self) -> None:
@@ -104,61 +108,86 @@ class Dispatcher:
         self._checked: CallCache[CheckedCall] = CallCache()
         self._programs: CallCache[Program] = CallCache()
         self._shortcuts: CallCache[_Shortcut] = CallCache()
-        self.latest = no_entry, ()
-
-    def entry_for(self, inputs: tuple[Any, ...], out: Any) -> NativeCall | None:
-        """The compiled entry that a call with these arrays and no options has left, if any."""
-        shortcut = self._shortcuts.get(key_of_call(inputs, out, key_of(())))
-        return shortcut.run if shortcut else None
+        self.latest[:] = [(no_entry, no_entry, ())] * 2
 
     def number_as_input(self, number: Any) -> Any:
         """Inside a fused function it is traced, so that a call on numbers alone is recorded too."""
-        array, trace = self._from_number(number), TRACE.get()
+        array, trace = self._declaration.from_number(number), TRACE.get()
         return array if trace is None else trace.constant(array)
+
+    def call_flat(self, call: FlatCall) -> Any:
+        """Its options and per-call arguments must be in the declared order."""
+        inputs, options = tuple(call.inputs.values()), tuple(call.options.values())
+        per_call = tuple(call.per_call.values())
+        if not per_call:
+            _, run, expected = self.latest[call.out is None]
+            result = run(inputs, call.out, (), (_chosen_target(), *options), expected)
+            if result is not None:
+                return result
+        return self.call(inputs, call.out, options, per_call)
 
     def call(
         self, inputs: tuple[Any, ...], out: Any, options: tuple[Any, ...], per_call: Any
     ) -> Any:
-        declaration = self._declaration
-        if (
-            type(inputs[0]) is not ndarray
-            and declaration.is_graph_node
-            and is_in_torch_graph(inputs)
-        ):
-            # Dynamo can follow an import statement, but not `importlib`.
-            from lanewise.ops import torch_graphs
-
-            arrays = dict(zip(declaration.inputs, inputs, strict=True))
-            return torch_graphs.call(declaration, arrays, out, *self._named(options, per_call))
+        if self._is_seeded:
+            if TRACE.get() is not None:
+                # A fused function must see every draw, even one whose arrays it made itself.
+                return self._delegated(DELEGATES["fusion"], inputs, out, options, per_call)
+            if type(per_call[0]) is not int and is_fresh(per_call[0]):
+                if is_dynamo_tracing():  # It would put PyTorch's generator in the place of NumPy's.
+                    eagerly = sys.modules["torch"].compiler.disable(self.call)
+                    return eagerly(inputs, out, options, per_call)
+                per_call = fresh_seed(per_call[0], inputs), *per_call[1:]
         latest_options, options_key = self._keyed_options
         if not all(map(is_, options, latest_options)):
             options_key = self._key_options(options)
 
         key, words = key_of_call(inputs, out, options_key), None
         if shortcut := self._shortcuts.get(key):
-            self.latest = shortcut.entry, (_chosen_target(), out is None, *options)
+            self.latest[out is None] = shortcut.entry, shortcut.run, (_chosen_target(), *options)
             words = per_call and shortcut.words(*per_call)
             if (result := shortcut.run(inputs, out, words, (), ())) is not None:
                 return result
 
         if not _NUMBERS.isdisjoint(map(type, inputs)):
-            inputs = tuple(self.number_as_input(x) if type(x) in _NUMBERS else x for x in inputs)
-            return self.call(inputs, out, options, per_call)
-        if delegate := _delegate_for(*map(type, inputs)):
-            return delegate(declaration, inputs, out, *self._named(options, per_call))
+            return self.call(self._as_arrays(inputs), out, options, per_call)
+        if delegate := self._delegate_for(inputs):
+            return self._delegated(delegate, inputs, out, options, per_call)
 
-        lead = declaration.lead(inputs)
-        views, library = input_views(inputs, declaration.inputs, lead), library_of(inputs[lead])
-        checked = self._check(tuple(map(_layout_of, views)), options, options_key)
-        outputs = output_views(out, checked.outputs, library, views[lead].device)
-        program = self._program(checked, tuple(map(_layout_of, outputs)), views[lead].device)
+        lead = self._declaration.lead(inputs)
+        views, library = (
+            input_views(inputs, self._declaration.inputs, lead),
+            library_of(inputs[lead]),
+        )
+        checked = self._check(views, options, options_key)
+        if key is None:
+            footprint = partial(checked.description.footprint, *checked.inputs)
+            refuse_unaligned(inputs, self._declaration.inputs, footprint)
+        program, outputs = self._program(checked, out, library, views[lead].device)
         if words is None:
             words = per_call and checked.words(*per_call)
         program.run(views, outputs, words, out is None)
         if key is not None and shortcut is None:
-            entry = program.shortcut(views, outputs) or no_entry
-            self._shortcuts.put(key, _shortcut(entry, checked.words, bool(per_call)))
+            run = program.shortcut(views, outputs) or no_entry
+            self._shortcuts.put(key, shortcut := _shortcut(run, checked.words, bool(per_call)))
+            self.latest[out is None] = shortcut.entry, run, (_chosen_target(), *options)
         return results(out, outputs, library, inputs[lead])
+
+    def _as_arrays(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self.number_as_input(x) if type(x) in _NUMBERS else x for x in inputs)
+
+    def _delegate_for(self, inputs: tuple[Any, ...]) -> str | None:
+        return _delegate_of(*map(type, inputs))
+
+    def _delegated(self, module: str, inputs: Any, out: Any, options: Any, per_call: Any) -> Any:
+        declaration = self._declaration
+        return import_module(module).call(
+            declaration,
+            self._as_arrays(inputs),
+            out,
+            dict(zip(declaration.options, options, strict=True)),
+            dict(zip(declaration.per_call, per_call, strict=True)),
+        )
 
     def _key_options(self, options: tuple[Any, ...]) -> Hashable:
         """Calls on new shapes often repeat their options, so the latest key is kept."""
@@ -169,34 +198,31 @@ class Dispatcher:
         self._keyed_options = options, key
         return key
 
-    def _named(self, options: Any, per_call: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        declaration = self._declaration
-        return (
-            dict(zip(declaration.options, options, strict=True)),
-            dict(zip(declaration.per_call, per_call, strict=True)),
-        )
-
-    def _check(self, layouts: Any, options: tuple[Any, ...], options_key: Hashable) -> CheckedCall:
+    def _check(self, views: list[View], options: Any, options_key: Hashable) -> CheckedCall:
+        layouts = tuple(map(_layout_of, views))
         key = None if options_key is None else (layouts, options_key)
         if (checked := self._checked.get(key)) is None:
             named = dict(zip(self._declaration.options, options, strict=True))
             self._checked.put(key, checked := self._declaration.check(layouts, **named))
         return checked
 
-    def _program(self, checked: CheckedCall, outputs: Any, device: str) -> Program:
-        """`program_for` has a cache too, but hashing a description takes microseconds."""
-        key = checked, outputs, target_for(device), device
+    def _program(
+        self, checked: CheckedCall, out: Any, library: Library, device: str
+    ) -> tuple[Program, list[View]]:
+        """The program, and the arrays that it is to write."""
+        outputs = output_views(out, checked.outputs, library, device)
+        # `program_for` has a cache too, but hashing a description takes microseconds.
+        key = checked, tuple(map(_layout_of, outputs)), target_for(device), device
         if (program := self._programs.get(key)) is None:
             program = program_for(checked.description, checked.inputs, *key[1:])
             self._programs.put(key, program)
-        return program
+        return program, outputs
 
 
 @lru_cache(maxsize=256)
-def _delegate_for(*kinds: type) -> Callable[..., Any] | None:
+def _delegate_of(*kinds: type) -> str | None:
     packages = [package_of(kind) for kind in kinds]
-    modules = (module for package, module in DELEGATES.items() if package in packages)
-    return next((import_module(module).call for module in modules), None)
+    return next((module for package, module in DELEGATES.items() if package in packages), None)
 
 
 def is_dynamo_tracing() -> bool:

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from lanewise.kernels.launch import trace
+from lanewise.kernels.planner.pipeline import PipelineConfig, PipelineSchedule, StepRefused
 from lanewise.lang import Module
-from lanewise.ops.arguments import flag
-from lanewise.ops.dispatch import CallCache, key_of_call, no_entry
-from lanewise.ops.keys import frozen_options
+from lanewise.ops.arguments import flag, frozen_options
+from lanewise.ops.declaration import CheckedCall, Declaration, FlatCall, PerCallArguments
+from lanewise.ops.dispatch import Dispatcher
+from lanewise.ops.noise import fresh_seed, is_fresh
 from lanewise.ops.registry import OPERATORS, is_fused, operator_of
-from lanewise.ops.structured import FlatCall, StructuredDeclaration, structured_result
-from lanewise.runtime.arrays import input_views, output_views, results
-from lanewise.runtime.guards import NativeCall
-from lanewise.runtime.libraries import library_named, library_of, module_for_device, module_of
+from lanewise.runtime.arrays import output_views, results
+from lanewise.runtime.libraries import (
+    Library,
+    is_array,
+    library_named,
+    library_of,
+    module_for_device,
+    module_of,
+)
 from lanewise.runtime.libraries.containers import is_labelled
-from lanewise.runtime.program import program_for
+from lanewise.runtime.program import Program, program_for
 from lanewise.runtime.selection import listed_target, target_for, usable_target
-from lanewise.runtime.spec import Spec, layout_of, spec_of
+from lanewise.runtime.spec import Spec, layout_of, spec_of, spec_of_example
 from lanewise.runtime.view import View
 from lanewise.targets import Target
+
+# A plan checks its per-call arguments itself, and gives its dispatcher their words.
+_CHECKED_WORDS = PerCallArguments({"words": None}, lambda description, outputs: tuple)  # type: ignore[dict-item]
 
 
 def plan(
@@ -38,41 +47,59 @@ def plan(
     With `tune`, every way to run the call is timed on the examples. The fastest is then used by
     this plan, and by later calls and processes with the same layouts. The bits stay the same.
     """
-    if is_fused(operator):
-        if inspect.ismethod(operator):
-            arguments = operator.__self__, *arguments
-        fused: Plan = vars(operator)["plan_fused"](arguments, keywords, flag(tune, "tune"))
-        return fused
-    declaration = operator_of(operator)
-    if declaration is None:
+    if inspect.ismethod(operator):
+        arguments, operator = (operator.__self__, *arguments), operator.__func__
+    if not (is_fused(operator) or operator_of(operator)):
         raise TypeError(f"operator={operator!r} must be one of lanewise's {', '.join(OPERATORS)}")
-    bound = declaration.signature.bind(*arguments, **keywords)
-    bound.apply_defaults()
-    if isinstance(declaration, StructuredDeclaration):
-        call = declaration.flatten(*arguments, **keywords)
-        flat = declaration.flat(tuple(call.inputs))
-        inner = plan(flat, *call.inputs.values(), **call.options, out=call.out, tune=tune)
-        fixed = {name: bound.arguments[name] for name in declaration.options}
-        without_arrays = call._replace(inputs=dict.fromkeys(call.inputs), out=None)
-        return StructuredPlan(operator, fixed, without_arrays, inner._pickled[1:])
-    given, out = bound.arguments, bound.arguments["out"]
-    if declaration.usual_dtype and given["dtype"] is None:
-        given["dtype"] = declaration.usual_dtype(*(given[name] for name in declaration.inputs))
-    inputs = [spec_of_example(given[name], name) for name in declaration.inputs]
-    outs = None if out is None else out if isinstance(out, tuple | list) else [out]
-    lead = declaration.lead([given[name] for name in declaration.inputs])
-    device, first = inputs[lead].device, given[declaration.inputs[lead]]
-    made = Plan(
-        operator,
-        inputs,
-        outs and [spec_of_example(example, "out") for example in outs],
-        frozen_options({name: given[name] for name in declaration.options}),
-        {name: given[name] for name in declaration.per_call},
+    declaration: Declaration = vars(operator)["declaration"]
+    declaration.signature.bind(*arguments, **keywords)
+    given = declaration.named(arguments, keywords)
+    out = given.pop("out", None)
+    taken = declaration.inputs or tuple(name for name, value in given.items() if is_array(value))
+    examples = {name: given[name] for name in taken if name in given}
+    if declaration.inputs:
+        call = declaration.flatten(arguments, keywords)
+        examples, out = call.inputs, call.out
+        given = frozen_options({x: given[x] for x in given if x in declaration.options})
+        request = _Request(operator, given, 0, taken)
+    else:
+        given |= {name: spec_of_example(example, name) for name, example in examples.items()}
+        request = _Request(operator, given, len(arguments), taken)
+        call = request.flatten({}, is_trial=True)
+        examples = call.inputs | examples
+
+    specs = {name: spec_of_example(example, name) for name, example in examples.items()}
+    lead = declaration.operator_for(call).lead(arrays := list(examples.values()))
+    first, device = arrays[lead], [*specs.values()][lead].device
+    outs = [] if out is None else out if isinstance(out, tuple | list) else [out]
+    state = (
+        request,
+        call._replace(inputs=specs, options=frozen_options(call.options), out=None),
+        [spec_of_example(example, "out") for example in outs],
         target_for(device).name,
+        device,
         module_for_device(device) if isinstance(first, Spec) else module_of(type(first)),
-        lead,
     )
-    return made._tuned([given[name] for name in declaration.inputs]) if flag(tune, "tune") else made
+    if flag(tune, "tune"):
+        Plan(*state)._tune(examples)
+    return Plan(*state)
+
+
+class _Request(NamedTuple):
+    """The arguments that a plan was made with."""
+
+    function: Any
+    given: dict[str, Any]
+    positional: int
+    """How many of them go by position."""
+    taken: tuple[str, ...]
+    """The arrays that each call of the plan gives anew."""
+
+    def flatten(self, changed: dict[str, Any], is_trial: bool = False) -> FlatCall:
+        items, declaration = list((self.given | changed).items()), self.function.declaration
+        arguments = [value for _, value in items[: self.positional]]
+        call: FlatCall = declaration.flatten(arguments, dict(items[self.positional :]), is_trial)
+        return call
 
 
 class Plan:
@@ -80,82 +107,73 @@ class Plan:
 
     def __init__(
         self,
-        operator: Any,
-        inputs: Sequence[Spec],
-        outs: Sequence[Spec] | None,
-        options: Mapping[str, Any],
-        per_call: dict[str, Any],
+        request: _Request,
+        planned: FlatCall,
+        outs: Sequence[Spec],
         target: str,
+        device: str,
         library: str,
-        lead: int = 0,
     ) -> None:
-        self._pickled = operator, inputs, outs, options, per_call, target, library, lead
-        self._operator, self._inputs, self._library = operator.declaration, inputs, library
-        checked = self._operator.check([layout_of(spec) for spec in inputs], **options)
-        self._per_call, self._words_of, self._axis = per_call, checked.words, options.get("axis")
-        checked.words(*copy.deepcopy(per_call).values())  # A Generator must not be advanced.
-        layouts = checked.outputs if outs is None else tuple(map(layout_of, outs))
-        device = inputs[lead].device
+        """`planned` has a `Spec` for each input."""
+        declaration = request.function.declaration
+        if not declaration.inputs and planned.recording is None:  # It has been unpickled.
+            planned = request.flatten({}, is_trial=True)._replace(inputs=planned.inputs)
+        self._request, self._planned, self._library = request, planned, library
+        self._rest = outs, target, device, library
+        self._operator = declaration.operator_for(planned)
+        # One program serves the calls that have an `out`, and those that have none.
+        options = planned.options | ({"checks_first": True} if planned.recording else {})
+        checked = self._operator.check(list(map(layout_of, planned.inputs.values())), **options)
+        self._words_of, self._per_call = checked.words, dict(planned.per_call)
+        words = self._trial_words()
+        self._words = None if is_fresh(self._per_call.get("seed", 0)) else words
+        layouts = tuple(map(layout_of, outs)) or checked.outputs
         self._program = program_for(
             checked.description, checked.inputs, layouts, usable_target(target), device
         )
         self._outputs = tuple(spec_of(layout, device) for layout in layouts)
-        self._entries: CallCache[NativeCall] = CallCache()
-        # The latest entries for calls with an `out` and without, which may be of other libraries.
-        self._latest: list[NativeCall] = [no_entry, no_entry]
-        self._expected = [(layout_of(spec), spec.device) for spec in (*inputs, *self._outputs)]
+        self._dispatcher = _PlanDispatcher(self._operator, planned, checked, self._program)
+        self._latest, self._inputs_of = self._dispatcher.latest, self._matcher()
 
     @property
     def output(self) -> Any:
-        """The result's `Spec`, or a pair of them where the operator returns a pair."""
-        return self._outputs if len(self._outputs) > 1 else self._outputs[0]
+        """The result, with a `Spec` in place of each array."""
+        outputs = self._outputs if len(self._outputs) > 1 else self._outputs[0]
+        return self._planned.result(outputs)
 
     @property
     def target(self) -> str:
         return self._program.target.name
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """What each pass over memory computes. Kernels that share a tile have "|" between them."""
+        program, recording = self._program, self._planned.recording
+        schedule, config = program.schedule(program.target), program.config
+        if isinstance(schedule, PipelineSchedule) and isinstance(config, PipelineConfig):
+            return tuple(map(str, schedule.passes(config)))
+        if recording is None:
+            return (self._operator.name,)
+        return tuple(", ".join(step.names) for step in recording.pipeline.steps)
 
     def allocate(self) -> Any:
         """Uninitialised memory to pass as `out`: NumPy's for JAX, whose own cannot be written."""
         name, program = self._library, self._program
         library = library_named(module_for_device(program.device) if name == "jax" else name)
         outputs = output_views(None, program.outputs, library, program.device)
-        return results(None, outputs, library, None)
+        return self._planned.result(results(None, outputs, library, None))
 
-    def __call__(self, *arrays: Any, out: Any = None, **per_call: Any) -> Any:
-        """Runs on arrays that match the plan. Per-call arguments, such as `seed`, may follow."""
-        words = self._words(per_call) if per_call or self._per_call else ()
-        result = self._latest[out is None](arrays, out, words, (), ())
-        return self._call_anew(arrays, out, words) if result is None else result
-
-    def _call_anew(self, arrays: tuple[Any, ...], out: Any, words: tuple[int, ...]) -> Any:
-        """A call that the latest entry has not taken. Another may, or else Python makes it."""
-        if len(arrays) != len(self._inputs):
-            names = ", ".join(self._operator.inputs)
-            raise TypeError(f"this plan takes {names}, and then keywords")
-        if sum(map(is_labelled, arrays)) > 1:
-            from lanewise.ops.labelled import refuse_for_plan
-
-            refuse_for_plan(self._operator.inputs, arrays, self._axis)
-        arrays = tuple([np.array(x) if type(x) in (int, float) else x for x in arrays])
-        key = key_of_call(arrays, out, options_key=())
-        if entry := self._entries.get(key):
-            self._latest[out is None] = entry
-            if (result := entry(arrays, out, words, (), ())) is not None:
-                return result
-        lead = self._operator.lead(arrays)
-        program, library = self._program, library_of(arrays[lead])
-        inputs = input_views(arrays, self._operator.inputs, lead)
-        outputs = output_views(out, program.outputs, library, program.device)
-        if [(view.layout, view.device) for view in inputs + outputs] != self._expected:
-            for view, spec, name in zip(inputs, self._inputs, self._operator.inputs, strict=True):
-                _check_match(view, spec, name)
-            for view, spec in zip(outputs, self._outputs, strict=True):
-                _check_match(view, spec, "out")
-        program.run(inputs, outputs, words, fresh=out is None)
-        if key is not None and entry is None:
-            self._latest[out is None] = entry = program.shortcut(inputs, outputs) or no_entry
-            self._entries.put(key, entry)
-        return results(out, outputs, library, arrays[lead])
+    def __call__(self, *arrays: Any, out: Any = None, **changed: Any) -> Any:
+        """Runs on arrays that match the plan. Arguments such as `seed` may follow as keywords."""
+        inputs, words = self._inputs_of(arrays), self._words
+        if changed or words is None:
+            if inputs is None or (changed and self._planned.recording):
+                return self._call_anew(arrays, out, changed)
+            words = self._new_words(self._words_of, self._per_call, changed, inputs)
+        elif inputs is None:
+            return self._call_anew(arrays, out, changed)
+        result = self._latest[out is None][1](inputs, out, words, (), ())
+        return self._run(self._planned, inputs, out, words) if result is None else result
 
     def ir(self, target: str | None = None) -> str:
         """The optimised LLVM IR of its kernels, for any target, usable here or not."""
@@ -166,28 +184,102 @@ class Plan:
         return self._listing(target, Target.assembly)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, self._pickled
+        planned = self._planned
+        if planned.recording:
+            planned = FlatCall(planned.inputs, {}, None)
+        return Plan, (self._request, planned, *self._rest)
 
     def __repr__(self) -> str:
-        inputs = ", ".join(map(repr, self._inputs))
-        return f"<Plan of {self._operator.name}({inputs}) on {self.target}>"
+        inputs = ", ".join(map(repr, self._planned.inputs.values()))
+        passes = f": {'; '.join(self.passes)}" if self._planned.recording else ""
+        return f"<Plan of {self._operator.name}({inputs}) on {self.target}{passes}>"
 
-    def _tuned(self, examples: Sequence[Any]) -> Plan:
+    def _matcher(self) -> Callable[[tuple[Any, ...]], tuple[Any, ...] | None]:
+        """What gives the flat call's inputs, or None if the call must be flattened again."""
+        request, recording = self._request, self._planned.recording
+        if request.function.declaration is self._operator:
+            return tuple
+        if recording is None or recording.match is None or self._planned.wrap:
+            return lambda arrays: None
+        # The recording's guards take all the arguments, in their order.
+        match, count, others = recording.match, len(request.taken), tuple(request.given.values())
+        places = {name: count + n for n, name in enumerate(request.given)}
+        places |= {name: n for n, name in enumerate(request.taken)}
+        pick = itemgetter(*places.values()) if len(places) > 1 else itemgetter(slice(len(places)))
+        return lambda arrays: match(pick(arrays + others)) if len(arrays) == count else None
+
+    def _call_anew(self, arrays: tuple[Any, ...], out: Any, changed: dict[str, Any]) -> Any:
+        """Flattens the call, which must come to the same work as the planned one."""
+        request, planned = self._request, self._planned
+        self._check_count(arrays, request.taken)
+        given = dict(zip(request.taken, arrays, strict=True))
+        if planned.recording is None:
+            declaration = request.function.declaration
+            self._check_keywords(changed, declaration.optional)
+            call = declaration.flatten((), request.given | changed | given | {"out": out})
+            if call.inputs.keys() != planned.inputs.keys():
+                wanted, found = (", ".join(each.inputs) for each in (planned, call))
+                raise TypeError(f"the plan was made for {wanted}, but is given {found}")
+            for name, value in call.options.items():
+                if value != planned.options[name]:
+                    raise ValueError(f"{name} is {value}, but the plan has {planned.options[name]}")
+            return call.result(self._run(call, tuple(call.inputs.values()), call.out, ()), out)
+
+        for name, value in changed.items():
+            if is_array(value) or name in given:
+                raise TypeError(f"{name} cannot be an array that is given to a plan by keyword")
+        # A `Spec` cannot show that two arguments are one array, which the function may ask.
+        shown = given if planned.recording.compares_identities else {}
+        call = request.flatten(changed | shown | {"out": out})
+        is_same = call.recording.operator is self._operator
+        if not is_same and call.recording.pipeline != planned.recording.pipeline:
+            raise ValueError(
+                f"{self._operator.name} now makes other calls, or on other types, than it did when "
+                "the plan was made; make a new plan, or call the function itself"
+            )
+        inputs = tuple((call.inputs | given).values())
+        words = self._new_words(self._words_of, dict(call.per_call), {}, inputs)
+        return call.result(self._run(call, inputs, call.out, words))
+
+    def _run(self, call: FlatCall, inputs: tuple[Any, ...], out: Any, words: Any) -> Any:
+        self._check_count(inputs, self._operator.inputs)
+        try:
+            return self._dispatcher.call(inputs, out, (), (words,))
+        except StepRefused:
+            raise call.recording.cause_of_refusal(inputs) from None
+
+    def _check_count(self, arrays: Sequence[Any], names: Sequence[str]) -> None:
+        if len(arrays) != len(names):
+            raise TypeError(f"this plan takes {', '.join(names) or 'no arrays'}, and then keywords")
+
+    def _check_keywords(self, changed: dict[str, Any], allowed: Any) -> None:
+        if unknown := [name for name in changed if name not in allowed]:
+            raise TypeError(f"{', '.join(unknown)} cannot be given when a plan is called")
+
+    def _new_words(
+        self, words_of: Any, usual: dict[str, Any], changed: dict[str, Any], inputs: Sequence[Any]
+    ) -> Any:
+        values = usual | changed
+        if len(values) > len(usual):
+            self._check_keywords(changed, usual)
+        if type(seed := values.get("seed", 0)) is not int and is_fresh(seed):
+            values["seed"] = fresh_seed(seed, inputs)
+        return words_of(*values.values())
+
+    def _trial_words(self) -> tuple[int, ...]:
+        """Checks the per-call arguments, without advancing a Generator."""
+        if recording := self._planned.recording:
+            return tuple(recording.trace.words)
+        words: tuple[int, ...] = self._words_of(*copy.deepcopy(self._per_call).values())
+        return words
+
+    def _tune(self, examples: dict[str, Any]) -> None:
         from lanewise.runtime.autotune import tune
 
-        pairs = zip(examples, self._operator.inputs, strict=True)
-        views = [None if isinstance(x, Spec) else library_of(x).view(x, name) for x, name in pairs]
-        tune(self._program, views, self._words_of(*copy.deepcopy(self._per_call).values()))
-        self._operator.function.forget()
-        return Plan(*self._pickled)
-
-    def _words(self, given: dict[str, Any]) -> tuple[int, ...]:
-        values = self._per_call | given
-        if len(values) > len(self._per_call):
-            unknown = ", ".join(name for name in given if name not in self._per_call)
-            raise TypeError(f"{unknown} cannot be given when a plan is called")
-        words: tuple[int, ...] = self._words_of(*values.values())
-        return words
+        pairs = examples.items()
+        views = [None if isinstance(x, Spec) else library_of(x).view(x, name) for name, x in pairs]
+        tune(self._program, views, self._trial_words())
+        self._operator.dispatcher.forget()
 
     def _listing(self, name: str | None, render: Callable[[Target, Module], str]) -> str:
         program = self._program
@@ -197,50 +289,44 @@ class Plan:
         return "\n".join(render(target, trace(target, *kernel)) for kernel in kernels)
 
 
-class StructuredPlan(Plan):
-    """The plan of an operator that has optional inputs or records, around that of its flat call."""
+class _PlanDispatcher(Dispatcher):
+    """It has one program, and refuses the arrays that would need another."""
 
     def __init__(
-        self, operator: Any, fixed: dict[str, Any], planned: FlatCall, flat: tuple[Any, ...]
+        self, operator: Declaration, planned: FlatCall, checked: CheckedCall, program: Program
     ) -> None:
-        super().__init__(operator.declaration.flat(tuple(planned.inputs)), *flat)
-        self._structured, self._fixed, self._planned = operator, fixed, planned
+        bare = Declaration(
+            operator.name, inspect.Signature(), operator.inputs, None, _CHECKED_WORDS
+        )
+        bare.lead, bare.from_number = operator.lead, operator.from_number  # type: ignore[method-assign]
+        super().__init__(bare)
+        self._planned, self._only_program = planned, program
+        self._only_check = CheckedCall(checked.description, checked.inputs, checked.outputs, tuple)
 
-    @property
-    def output(self) -> Any:
-        """The result, with a `Spec` in place of each array."""
-        return structured_result(self._planned, super().output)
+    def _delegate_for(self, inputs: tuple[Any, ...]) -> None:
+        if sum(map(is_labelled, inputs)) > 1:
+            from lanewise.ops.labelled import refuse_for_plan
 
-    def allocate(self) -> Any:
-        return structured_result(self._planned, super().allocate())
+            refuse_for_plan(self._declaration.inputs, inputs, self._planned.options.get("axis"))
 
-    def __call__(self, *arrays: Any, out: Any = None, **optional: Any) -> Any:
-        """Takes the inputs that the plan was made with, and the optional ones by keyword."""
-        declaration, planned = self._structured.declaration, self._planned
-        if len(arrays) != len(declaration.inputs):
-            raise TypeError(f"this plan takes {', '.join(declaration.inputs)}, and then keywords")
-        call = declaration.flatten(*arrays, **self._fixed, **optional, out=out)
-        if call.inputs.keys() != planned.inputs.keys():
-            wanted, given = (", ".join(each.inputs) for each in (planned, call))
-            raise TypeError(f"the plan was made for {wanted}, but is given {given}")
-        for name, value in call.options.items():
-            if value != planned.options[name]:
-                raise ValueError(f"{name} is {value}, but the plan has {planned.options[name]}")
-        return structured_result(call, super().__call__(*call.inputs.values(), out=call.out), out)
+    def _check(self, views: list[View], options: Any, options_key: Hashable) -> CheckedCall:
+        for view, (name, spec) in zip(views, self._planned.inputs.items(), strict=True):
+            _check_match(view, spec, name)
+        return self._only_check
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StructuredPlan, (self._structured, self._fixed, self._planned, self._pickled[1:])
-
-
-def spec_of_example(example: Any, argument: str) -> Spec:
-    if isinstance(example, Spec):
-        return example
-    view = library_of(example).view(example, argument)
-    return spec_of(view.layout, view.device)
+    def _program(
+        self, checked: CheckedCall, out: Any, library: Library, device: str
+    ) -> tuple[Program, list[View]]:
+        program = self._only_program
+        outputs = output_views(out, program.outputs, library, device)
+        for view, layout in zip(outputs, program.outputs, strict=True):
+            _check_match(view, spec_of(layout, device), "out")
+        return program, outputs
 
 
 def _check_match(view: View, spec: Spec, argument: str) -> None:
-    given = spec_of(view.layout, view.device)
-    if given != spec:
+    if (view.layout, view.device) == (layout_of(spec), spec.device):
+        return
+    if (given := spec_of(view.layout, view.device)) != spec:
         error = ValueError if view.layout.format is layout_of(spec).format else TypeError
         raise error(f"{argument} is {given}, but the plan was made for {spec}")

@@ -14,7 +14,8 @@ from lanewise.kernels.layout import Layout
 from lanewise.kernels.quantize.codes import Decoder, Encoder
 from lanewise.kernels.quantize.descriptions import Block, MeasuredBlock
 from lanewise.ops.arguments import Array, check_type
-from lanewise.ops.structured import FlatCall, declare_structured
+from lanewise.ops.declaration import FlatCall
+from lanewise.ops.registry import declare_structured
 from lanewise.runtime.libraries.numpy import is_swapped
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, check_parts, scheme_of, shape_of
 from lanewise.targets.shield import IMPORT_LOCK

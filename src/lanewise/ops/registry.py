@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections import UserDict
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import numpy as np
 
 from lanewise.kernels.descriptions import Description
 from lanewise.ops import BUILT_IN
-from lanewise.ops.declaration import NO_PER_CALL, AxisNames, Declaration, PerCallArguments
-from lanewise.ops.dispatch import Dispatcher, is_dynamo_tracing
+from lanewise.ops.declaration import NO_PER_CALL, AxisNames, Declaration, FlatCall, PerCallArguments
+from lanewise.ops.dispatch import TRACE, Dispatcher, is_dynamo_tracing, is_in_torch_graph
 from lanewise.runtime.selection import CHOSEN
 from lanewise.targets.shield import import_module
 
@@ -49,18 +50,18 @@ OPERATORS = _Registry()
 
 # The helpers are in a closure, because torch.compile takes globals to be those of a real module.
 _SOURCE = """
-def make(
-    _dispatcher, _array, _chosen_target, _type, _ndarray, _numbers, _is_dynamo_tracing, _usual_dtype
-):
+def make({helpers}):
     def operator{signature}:
         {typing}
         if _type({first}) is _ndarray or not _is_dynamo_tracing():
             {conversions}
-            _run, _expected = _dispatcher.latest
-            _given = _chosen_target(), out is None, {options}
-            _result = _run(({inputs}), out, ({per_call}), _given, _expected)
+            _entry, _, _expected = _latest[out is None]
+            _given = _chosen_target(), {options}
+            _result = _entry(({inputs}), out, ({per_call}), _given, _expected){unless_traced}
             if _result is not None:
                 return _result
+        if _type({first}) is not _ndarray and _is_in_torch_graph(({inputs})):
+            return _as_node(_declaration, ({inputs}), out, ({options}), ({per_call}))
         return _dispatcher.call(({inputs}), out, ({options}), ({per_call}))
     return operator
 """
@@ -88,31 +89,76 @@ def declare(
     """
 
     def decorate(describe: Callable[Arguments, Description]) -> Callable[Arguments, Any]:
-        declaration = Declaration(describe, inputs, per_call, axis_names, shape_options)
-        declaration.usual_dtype = usual_dtype
-        function = functools.update_wrapper(make_operator(declaration, from_number), describe)
-        # The operator returns arrays, and not the description.
-        function.__annotations__ = describe.__annotations__ | {"return": Any}
-        OPERATORS.add(declaration)
-        return function
+        name, signature = describe.__name__, inspect.signature(describe)
+        wanted = *inputs, *per_call.formats, "out"
+        if missing := [each for each in wanted if each not in signature.parameters]:
+            raise TypeError(f"{name} must have the parameters {', '.join(missing)}")
+        details = per_call, axis_names, shape_options, from_number, usual_dtype
+        declaration = with_dispatcher(Declaration(name, signature, inputs, describe, *details))
+        return _publish(declaration, _public_function(declaration), describe)
 
     return decorate
 
 
-def make_operator(declaration: Declaration, from_number: Callable[[Any], Any] = np.array) -> Any:
-    """The function that runs a declaration. It is not listed among the `OPERATORS`."""
-    dispatcher = Dispatcher(declaration, from_number)
-    function = _public_function(declaration, dispatcher)
-    function.__name__, function.forget = declaration.name, dispatcher.forget
+def declare_structured(
+    *inputs: str, optional: tuple[str, ...] = (), describe: Callable[..., Description]
+) -> Callable[[Callable[Arguments, FlatCall]], Callable[Arguments, Any]]:
+    """Turns a function that flattens a call into the operator that users call.
+
+    The function's signature is the operator's. `inputs` and `optional` name its parameters that
+    hold arrays. `describe` is as the function given to `declare`, but for the flat call: it takes
+    the inputs, of which the optional ones default to None, and then the options as keywords.
+    """
+
+    def decorate(flatten: Callable[Arguments, FlatCall]) -> Callable[Arguments, Any]:
+        def flattener(arguments: Any, keywords: Any, is_trial: bool) -> FlatCall:
+            return flatten(*arguments, **keywords)
+
+        name, signature = flatten.__name__, inspect.signature(flatten)
+        declaration = Declaration(name, signature, inputs, optional=optional, flattener=flattener)
+        parameters = inspect.signature(describe).parameters.values()
+        options = inspect.Signature([x for x in parameters if x.kind is x.KEYWORD_ONLY])
+        arrays = [x for x in parameters if x.kind is not x.KEYWORD_ONLY]
+        choices = [[(x.name,)] if x.default is x.empty else [(), (x.name,)] for x in arrays]
+        for chosen in itertools.product(*choices):
+            flat = Declaration(name, options, sum(chosen, ()), describe)
+            declaration.variants[flat.inputs] = with_dispatcher(flat)
+
+        def operator(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Any:
+            call = flatten(*arguments, **keywords)
+            if is_in_torch_graph(tuple(call.inputs.values())):
+                from lanewise.ops import torch_graphs
+
+                results = torch_graphs.call(declaration, call)
+            else:
+                results = declaration.variants[tuple(call.inputs)].dispatcher.call_flat(call)
+            return call.result(results, keywords.get("out"))
+
+        return _publish(declaration, operator, flatten)
+
+    return decorate
+
+
+def with_dispatcher(flat: Declaration) -> Declaration:
+    flat.dispatcher = Dispatcher(flat)
+    return flat
+
+
+def _publish(declaration: Declaration, function: Any, declared: Any) -> Callable[..., Any]:
+    functools.update_wrapper(function, declared)
+    # The operator returns arrays, whatever the declared function does.
+    function.__annotations__ = declared.__annotations__ | {"return": Any}
     function.__signature__ = declaration.signature.replace(return_annotation="Any")
     function.declaration, declaration.function = declaration, function
-    return function
+    OPERATORS.add(declaration)
+    return cast(Callable[..., Any], function)
 
 
 def operator_of(function: object) -> Declaration | None:
+    """The declaration of an operator that is not a fused function."""
     declaration = getattr(function, "declaration", None)
     is_operator = isinstance(declaration, Declaration) and declaration.function is function
-    return declaration if is_operator else None
+    return declaration if is_operator and not is_fused(function) else None
 
 
 def is_fused(function: Any) -> bool:
@@ -120,7 +166,17 @@ def is_fused(function: Any) -> bool:
     return getattr(function, "undecorated", None) is getattr(function, "__wrapped__", False)
 
 
-def _public_function(declaration: Declaration, dispatcher: Dispatcher) -> Any:
+def _as_node(declaration: Declaration, inputs: Any, out: Any, options: Any, per_call: Any) -> Any:
+    # Dynamo can follow an import statement, but not `importlib`.
+    from lanewise.ops import torch_graphs
+
+    arrays = dict(zip(declaration.inputs, inputs, strict=True))
+    named = dict(zip(declaration.options, options, strict=True))
+    numbers = dict(zip(declaration.per_call, per_call, strict=True))
+    return torch_graphs.call(declaration, FlatCall(arrays, named, out, per_call=numbers))
+
+
+def _public_function(declaration: Declaration) -> Any:
     """A function with the declared signature, which sorts its arguments for the dispatcher.
 
     It is written as source text, as `dataclasses` writes `__init__`, because `Signature.bind`,
@@ -131,7 +187,25 @@ def _public_function(declaration: Declaration, dispatcher: Dispatcher) -> Any:
         [each.replace(annotation=each.empty, default=each.empty) for each in parameters]
     )
     first, *others = declaration.inputs
+    dispatcher = declaration.dispatcher
+    helpers = {
+        "_declaration": declaration,
+        "_dispatcher": dispatcher,
+        "_latest": dispatcher.latest,
+        "_array": dispatcher.number_as_input,
+        "_usual_dtype": declaration.usual_dtype,
+        "_chosen_target": CHOSEN.get,
+        "_trace": TRACE.get,
+        "_type": type,
+        "_ndarray": np.ndarray,
+        "_numbers": {int, float},
+        "_is_dynamo_tracing": is_dynamo_tracing,
+        "_is_in_torch_graph": is_in_torch_graph,
+        "_as_node": _as_node,
+    }
     source = _SOURCE.format(
+        helpers=_listed(helpers),
+        unless_traced=" if _trace() is None else None" * ("seed" in declaration.per_call),
         signature=bare,
         first=first,
         typing=_TYPING.format(_listed(declaration.inputs)) if declaration.usual_dtype else "",
@@ -142,8 +216,7 @@ def _public_function(declaration: Declaration, dispatcher: Dispatcher) -> Any:
     )
     names: dict[str, Any] = {"__name__": __name__}
     exec(source, names)
-    helpers = dispatcher.number_as_input, CHOSEN.get, type, np.ndarray, {int, float}
-    function = names["make"](dispatcher, *helpers, is_dynamo_tracing, declaration.usual_dtype)
+    function = names["make"](**helpers)
     defaulted = [each for each in parameters if each.default is not each.empty]
     function.__defaults__ = tuple(x.default for x in defaulted if x.kind is not x.KEYWORD_ONLY)
     function.__kwdefaults__ = {x.name: x.default for x in defaulted if x.kind is x.KEYWORD_ONLY}

@@ -84,6 +84,10 @@ class Backend(ABC):
         """The layout that a kernel meets in place of an array's own, in a call on `device`."""
         return layout
 
+    def is_capturing(self, view: View) -> bool:
+        """Whether a graph is recording the calls on this array, to repeat them later."""
+        return False
+
     def on_host(self, view: View) -> View:
         """The array, or a copy of it that the host can read."""
         return view

@@ -12,6 +12,7 @@ import numpy as np
 
 from lanewise.formats import format_of
 from lanewise.kernels.layout import Layout
+from lanewise.runtime.libraries import library_of
 from lanewise.runtime.libraries.numpy import dtype_of, is_swapped
 
 
@@ -82,6 +83,13 @@ def spec_of(layout: Layout, device: str) -> Spec:
     object.__setattr__(spec, "_layout", layout)
     object.__setattr__(spec, "device", device)
     return spec
+
+
+def spec_of_example(example: Any, argument: str) -> Spec:
+    if isinstance(example, Spec):
+        return example
+    view = library_of(example).view(example, argument)
+    return spec_of(view.layout, view.device)
 
 
 def layout_of(spec: Spec) -> Layout:

@@ -1,6 +1,6 @@
 """How `fuse` works.
 
-The user's function runs on a `Tracer` for each array, and on its other arguments as they are. Each
+The user's function runs on a `Tracer` for each array, and on stand-ins for its other objects. Each
 operation on a tracer is recorded as a call of an operator, and each number that meets a tracer
 becomes a word that the kernels read at run time. So a trace holds no value, and the next run finds
 the same trace and the same compiled code.
@@ -9,10 +9,9 @@ the same trace and the same compiled code.
     trace      the recorded calls, and the arrays and words of one run
     promotion  NumPy's rules of types, asked of NumPy
     recording  one run of the function, and the operator that it gives
-    captured   whether a run can be skipped, because nothing that it reads has changed
+    scope      the stand-ins for all else that it reads, and the guards that spare it a run
+    snapshots  copies of the arrays that it may change after it has used them
     function   what users call
-    plans      `plan` of a fused function
 
-`parameters` and `open_numbers` serve the commands, which have the function but no call of it.
-`names` and `torch_node` make a call one node of a PyTorch graph.
+`parameters` serves the commands, which have the function but no call of it.
 """

@@ -1,44 +1,26 @@
-"""The function that `fuse` returns."""
+"""The function that `fuse` returns, and the recordings that spare it a run."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from numpy import ndarray
 
-from lanewise.ops.dispatch import TRACE, is_dynamo_tracing, is_in_torch_graph
-from lanewise.ops.fusion.captured import Getter, getters_of, is_constant
-from lanewise.ops.fusion.dimensions import Dimensions, refuse_other_dimensions
-from lanewise.ops.fusion.names import give_name
-from lanewise.ops.fusion.plans import FusedPlan
-from lanewise.ops.fusion.recording import Recording, is_array, record
-from lanewise.ops.fusion.tracer import Tracer, refuse, value_of
-from lanewise.runtime.guards import NativeCall
+from lanewise.kernels.planner.pipeline import StepRefused
+from lanewise.ops.declaration import FUSED_FUNCTIONS, Declaration, FlatCall
+from lanewise.ops.dispatch import TRACE, CallCache, is_dynamo_tracing, is_in_torch_graph
+from lanewise.ops.fusion.recording import Recording, RunMode, record
+from lanewise.ops.fusion.scope import call_within_trace
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.selection import CHOSEN
 
-_chosen_target = CHOSEN.get
+_KEPT_RECORDINGS = 8
 
-_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
-
-
-class _Repeat(NamedTuple):
-    """The latest call, which can be made again without running the function."""
-
-    form: tuple[Any, ...]
-    """The target, whether `out` was left out, how many arguments there were, and the keywords."""
-    run: NativeCall
-    """It checks the arrays, and that the other arguments and the variables are the same objects."""
-    arrays: _Picker
-    others: _Picker
-    getters: Sequence[Getter]
-    expected: tuple[Any, ...]
-    constants: tuple[Any, ...]
-    words: tuple[int, ...]
+_chosen_target, _running_trace = CHOSEN.get, TRACE.get
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,117 +30,92 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     if "out" in signature.parameters:
         raise TypeError("a fused function must not have the parameter out, which fuse adds")
     parameters = list(signature.parameters.values())
-    names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
-    caller = _Caller(function, names)
+    place = sum(each.kind is not each.VAR_KEYWORD for each in parameters)
+    parameters.insert(place, inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
+    caller = _Caller(function, signature.replace(parameters=parameters))
+    names = caller.declaration.positional
 
     @functools.wraps(function)
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
         # Dynamo must not read the compiled entry. Asking it would slow calls on NumPy's arrays.
-        is_eager = (arguments and type(arguments[0]) is ndarray) or not is_dynamo_tracing()
-        if is_eager and caller.repeat is not None:
-            form, run, arrays, others, getters, expected, constants, words = caller.repeat
-            if form == (_chosen_target(), out is None, len(arguments), *keywords):
-                given = (*arguments, *keywords.values()) if keywords else arguments
-                seen = *map(operator.call, getters), *others(given)
-                result = run(arrays(given) + constants, out, words, seen, expected)
-                if result is not None:
-                    return result
+        if (arguments and type(arguments[0]) is ndarray) or not is_dynamo_tracing():
+            count, keys, match, latest, words, wrap = caller.repeat
+            if count == len(arguments) and keys == (*keywords,) and _running_trace() is None:
+                inputs = match((*arguments, *keywords.values()) if keywords else arguments)
+                if inputs is not None:
+                    _, run, expected = latest[out is None]
+                    result = run(inputs, out, words, (_chosen_target(), out is not None), expected)
+                    if result is not None:
+                        return result if wrap is None else wrap(result)
         if is_dynamo_tracing() or is_in_torch_graph((*arguments, *keywords.values())):
-            from lanewise.ops.fusion import torch_node
+            from lanewise.ops import torch_graphs
 
-            return torch_node.call(name, names, arguments, keywords, out, caller.call)
+            return torch_graphs.call_fused(name, names, arguments, keywords, out, caller.call)
         return caller.call(arguments, keywords, out)
 
-    name = give_name(call)
-    place = sum(each.kind is not each.VAR_KEYWORD for each in parameters)
-    parameters.insert(place, inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None))
+    # Only the first top-level function of a name has the same one in every process.
+    name = f"{call.__module__}.{call.__qualname__}"
+    if "<" in name or name in FUSED_FUNCTIONS:
+        name = f"{name} {os.urandom(8).hex()}"
+    FUSED_FUNCTIONS[name] = caller.declaration.function = call
+    declaration = caller.declaration
     vars(call).update(
-        __signature__=signature.replace(parameters=parameters),
-        undecorated=function,
-        plan_fused=functools.partial(FusedPlan.of, call, names),
+        __signature__=declaration.signature, undecorated=function, declaration=declaration
     )
     return call
 
 
 class _Caller:
-    def __init__(self, function: Callable[..., Any], names: Sequence[str]) -> None:
-        self._function, self._names = function, names
-        self.repeat: _Repeat | None = None
-        self._may_repeat = True
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature) -> None:
+        name = getattr(function, "__name__", "function")
+        self.declaration = Declaration(name, signature, (), flattener=self._flatten)
+        self._function = function
+        self.repeat: tuple[Any, ...] = (None,) * 6
+        """What the next call needs if it is like the latest one, and draws no fresh noise."""
+        self._recordings: tuple[tuple[Hashable, Recording], ...] = ()
+        """The latest that can be repeated, each with its count of arguments and its keywords."""
+        self._modes: CallCache[RunMode] = CallCache()
+        """The mode that each kind of call has needed, so that no run is wasted on the others."""
 
-    def call(
-        self,
-        arguments: Sequence[Any],
-        keywords: Mapping[str, Any],
-        out: Any,
-        dimensions: Mapping[int, Dimensions] | None = None,
-    ) -> Any:
-        """`dimensions` are given if the arrays were taken out of xarray's."""
+    def call(self, arguments: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
         if TRACE.get() is not None:
-            return self._within_trace(arguments, keywords, out)
-        given = (*arguments, *keywords.values())
-        if any(map(is_labelled, given)):
-            from lanewise.ops.fusion.labelled import call_fused
+            return call_within_trace(self._function, *arguments, out=out, **keywords)
+        if any(map(is_labelled, (*arguments, *keywords.values()))):
+            from lanewise.ops.labelled import call_fused
 
-            return call_fused(self.call, self._names, arguments, keywords, out)
-        # The variables are read first, so that one that changes during the run is noticed later.
-        getters = self._getters(given)
-        variables = tuple(map(operator.call, getters or ()))
-        recording = record(self._function, self._names, arguments, keywords)
-        if dimensions:
-            refuse_other_dimensions(recording, dimensions)
-        dispatcher, trace = recording.operator(out is not None).dispatcher, recording.trace
-        arrays, words = tuple(trace.arrays), trace.noise.filled(trace.words)
-        result = recording.run(lambda out: dispatcher.call(arrays, out, (), (words,)), arrays, out)
+            return call_fused(self.declaration, arguments, keywords, out, self._run)
+        return self._run(self._flatten(arguments, {**keywords, "out": out}, is_trial=False))
 
-        run = dispatcher.entry_for(arrays, out)
-        if run and getters is not None and recording.is_repeatable and recording.has_plain_results:
-            form = _chosen_target(), out is None, len(arguments), *keywords
-            self.repeat = _repeat_of(recording, form, run, given, getters, variables)
-        return result
+    def _run(self, call: FlatCall) -> Any:
+        try:
+            return call.result(call.recording.operator.dispatcher.call_flat(call))
+        except StepRefused:
+            raise call.recording.cause_of_refusal(list(call.inputs.values())) from None
 
-    def _getters(self, given: Sequence[Any]) -> list[Getter] | None:
-        if not self._may_repeat or not all(is_array(x) or is_constant(x) for x in given):
-            return None
-        latest = self.repeat
-        if latest and all(map(operator.is_, map(operator.call, latest.getters), latest.expected)):
-            return list(latest.getters)
-        getters = getters_of(self._function)
-        self._may_repeat = getters is not None
-        return getters
-
-    def _within_trace(self, arguments: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
-        """A fused function that another one calls becomes part of it."""
-        if out is not None:
-            refuse("give another fused function an out", "return the result instead")
-        trace = TRACE.get()
-
-        def traced(argument: Any) -> Any:
-            is_untraced = type(argument) is not Tracer and is_array(argument)
-            return Tracer(trace, value_of(trace, argument)) if is_untraced else argument
-
-        named = {name: traced(argument) for name, argument in keywords.items()}
-        return self._function(*map(traced, arguments), **named)
-
-
-def _repeat_of(
-    recording: Recording,
-    form: tuple[Any, ...],
-    run: NativeCall,
-    given: tuple[Any, ...],
-    getters: Sequence[Getter],
-    variables: tuple[Any, ...],
-) -> _Repeat:
-    are_arrays, trace = tuple(map(is_array, given)), recording.trace
-    arrays, others = _picker(are_arrays, True), _picker(are_arrays, False)
-    constants, words = tuple(trace.arrays[sum(are_arrays) :]), tuple(trace.words)
-    return _Repeat(form, run, arrays, others, getters, variables + others(given), constants, words)
-
-
-@functools.lru_cache(maxsize=256)
-def _picker(flags: tuple[bool, ...], wanted: bool) -> _Picker:
-    """Picks the items whose flag is `wanted`. Only a slice makes a tuple of fewer than two."""
-    places = [place for place, flag in enumerate(flags) if flag is wanted]
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    def _flatten(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any], is_trial: bool
+    ) -> FlatCall:
+        keywords = dict(keywords)
+        out = keywords.pop("out", None)
+        form, given = (len(arguments), (*keywords,)), (*arguments, *keywords.values())
+        for its_form, recording in self._recordings:
+            if its_form == form and (inputs := recording.inputs_for(given)) is not None:
+                break
+        else:
+            kinds: Any = form, *(x if type(x) in (bool, str) else type(x) for x in given)
+            names, mode = (
+                self.declaration.positional,
+                self._modes.get(kinds, RunMode.TRACING_TABLES),
+            )
+            recording = record(self._function, names, arguments, keywords, is_trial, mode)
+            inputs = tuple(recording.trace.arrays)
+            if not is_trial:
+                self._modes.put(kinds, recording.mode)
+            if recording.match is None:
+                return recording.flat_call(inputs, out)
+            recording.release_arrays()
+            self._recordings = (form, recording), *self._recordings[: _KEPT_RECORDINGS - 1]
+        if not recording.trace.noise.fresh:
+            latest = recording.operator.dispatcher.latest
+            self.repeat = *form, recording.match, latest, recording.words, recording.wrap
+        return recording.flat_call(inputs, out)

@@ -19,8 +19,8 @@ from lanewise.kernels.descriptions import Map
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.planner.graph import TracedValue
 from lanewise.kernels.ufuncs import COMPARISONS, Ufunc
-from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, traced_call, user_frame
+from lanewise.ops.open_numbers import OpenNumber
 from lanewise.runtime.libraries.numpy import is_swapped
 
 # An operand is a value of the trace, a Python int or float, or a NumPy scalar. The cache knows

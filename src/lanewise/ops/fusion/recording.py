@@ -2,65 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import enum
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from types import FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 
+from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Description
-from lanewise.kernels.layout import Layout
-from lanewise.kernels.planner.graph import TracedValue
+from lanewise.kernels.planner.graph import TracedValue, calls_in_order
 from lanewise.kernels.planner.joining import pipeline_of
-from lanewise.kernels.planner.pipeline import Pipeline, StepRefused
-from lanewise.ops.declaration import CheckedCall, Declaration
-from lanewise.ops.dispatch import CACHED_CALLS, TRACE, Dispatcher
+from lanewise.kernels.planner.pipeline import Pipeline
+from lanewise.ops.declaration import Declaration, FlatCall, PerCallArguments, argument_names
+from lanewise.ops.dispatch import CACHED_CALLS, TRACE
+from lanewise.ops.fusion.scope import (
+    Match,
+    OutOfScope,
+    Scope,
+    StandIn,
+    is_constant,
+    is_plain_array,
+    nested_code,
+    real_of,
+)
+from lanewise.ops.fusion.snapshots import snapshot
 from lanewise.ops.fusion.trace import Trace
 from lanewise.ops.fusion.tracer import Tracer, value_of
+from lanewise.ops.registry import with_dispatcher
 from lanewise.runtime.arrays import cause_of_refusal
-from lanewise.runtime.libraries import package_of
+from lanewise.runtime.libraries import is_array
 from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.spec import Spec
 
-_NEVER_ARRAYS = frozenset({int, float, bool, str, tuple, list, type(None)})
+# A recording keeps the arrays that its function made, unless they are larger than this.
+_MOST_KEPT_BYTES = 32 << 20
+_MOST_SEARCHED_ITEMS = 1024
+
+# A trace has one option, and its `words` are a function of its seed.
+_OPTIONS = inspect.Signature([inspect.Parameter("checks_first", inspect.Parameter.KEYWORD_ONLY)])
+_PER_CALL = PerCallArguments(
+    dict.fromkeys(("seed", "words"), FORMATS["uint64"]),
+    lambda description, outputs: lambda seed, words: words(seed),
+)
 
 
-class FusedOperator(Declaration):
-    """A trace as an operator. It has no options, and its one per-call argument is all its words."""
+class RunMode(enum.IntEnum):
+    """The ways to run a function. Each is tried if the one before has failed."""
 
-    is_graph_node = False
-
-    def __init__(self, name: str, inputs: tuple[str, ...], pipeline: Pipeline) -> None:
-        self.name, self.inputs, self.options, self.per_call = name, inputs, {}, ("words",)
-        self.pipeline, self.description = pipeline, pipeline.simplest(len(inputs))
-        self.dispatcher = Dispatcher(self)
-        # A plan reaches the declaration and the caches through the function that users call.
-        self.function: Any = self
-        self.declaration, self.forget = self, self.dispatcher.forget
-
-    def lead(self, inputs: Sequence[Any]) -> int:
-        return 0
-
-    def describe(self, layouts: Sequence[Layout], **options: Any) -> Description:
-        return self.description
-
-    def check(self, layouts: Sequence[Layout], **options: Any) -> CheckedCall:
-        outputs = self.description.outputs(*layouts)
-        return CheckedCall(self.description, tuple(layouts), outputs, tuple)
-
-
-@lru_cache(maxsize=CACHED_CALLS)
-def _operator_for(
-    name: str,
-    names: tuple[str, ...],
-    inputs: tuple[TracedValue, ...],
-    results: tuple[TracedValue, ...],
-    checks_first: bool,
-) -> FusedOperator:
-    pipeline = replace(pipeline_of(inputs, results), checks_first=checks_first)
-    return FusedOperator(name, names, pipeline)
+    TRACING_TABLES = 0
+    """In a `Scope`, where every array is a tracer."""
+    READING_TABLES = 1
+    """The same, but Python can read the small arrays that are not arguments."""
+    REAL = 2
+    """On its real variables and objects. Only the arguments that are arrays are tracers."""
 
 
 class RunningTrace(Trace):
@@ -69,48 +69,92 @@ class RunningTrace(Trace):
         return Tracer(self, self.input(array, f"number {len(self.arrays)}"))
 
 
-class Recording(NamedTuple):
-    trace: Trace
-    results: tuple[TracedValue, ...]
-    name: str
-    container: type | None
-    """The class of the tuple that the function returned, or None if it returned one array."""
+class Recording:
+    match: Match | None = None
+    """With None, the next call must run the function again."""
+    variables: frozenset[str] | None = None
+    """The names that it reads, if it reads no array, container or Generator but its arguments."""
+    compares_identities = False
 
-    @property
-    def has_plain_results(self) -> bool:
-        """Whether the function returns them as an operator does: one array, or a tuple of more."""
-        return self.container is (tuple if len(self.results) > 1 else None)
+    def __init__(self, trace: Trace, returned: Any, name: str, mode: RunMode) -> None:
+        self.trace, self.name, self.mode = trace, name, mode
+        self.container = type(returned) if isinstance(returned, tuple) else None
+        """The class of the tuple that the function returned, or None if it returned one array."""
+        arrays = returned if self.container else (returned,)
+        if not arrays or not all(map(is_array, arrays)):
+            problem = f"{name} must return an array or a tuple of arrays"
+            problem += f", not {returned.__class__.__name__}"
+            if self.container is tuple:
+                kinds = ("array" if is_array(each) else type(each).__name__ for each in arrays)
+                problem += f"[{', '.join(kinds)}]"
+            raise TypeError(problem + "; none of its arguments is an array" * (not trace.inputs))
+        self.results = tuple([value_of(trace, array) for array in arrays])
+        self.words = tuple(trace.words)
+        is_plain = self.container is (tuple if len(arrays) > 1 else None)
+        self.wrap = None if is_plain else partial(_wrapped, self.container)
+        self._kinds: list[tuple[int, Any]] = []
 
-    @property
-    def is_repeatable(self) -> bool:
-        return not (self.trace.originals or self.trace.noise.fresh)
+    def finish(self, sources: Mapping[int, str]) -> Recording:
+        """`sources` has the places of the inputs that a later call supplies anew."""
+        trace = self.trace
+        self.operator, self.pipeline = _operator_for(
+            self.name, tuple(trace.names), tuple(trace.inputs), self.results
+        )
+        self._kinds = [(place, _kind_of(trace.arrays[place])) for place in sources]
+        return self
 
-    def operator(self, checks_first: bool) -> FusedOperator:
-        names, inputs = tuple(self.trace.names), tuple(self.trace.inputs)
-        return _operator_for(self.name, names, inputs, self.results, checks_first)
+    def description(self, checks_first: bool) -> Description:
+        layouts = [value.layout for value in self.trace.inputs]
+        return self.operator.describe(layouts, checks_first=checks_first)
 
-    def run(self, operator: Callable[[Any], Any], arrays: Sequence[Any], out: Any) -> Any:
-        """Calls `operator(out)`, and gives its results in the form that the function gave them."""
-        is_single = len(self.results) == 1
-        if self.container and is_single and isinstance(out, tuple | list) and len(out) == 1:
+    def inputs_for(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The inputs of a call with these arguments, if its run would give the same trace."""
+        if self.match is None or (inputs := self.match(given)) is None:
+            return None
+        return inputs if all(_kind_of(inputs[at]) == kind for at, kind in self._kinds) else None
+
+    def release_arrays(self) -> None:
+        """A recording that is kept must not keep the caller's arrays alive."""
+        self.trace.originals.clear()
+        for place, _ in self._kinds:
+            self.trace.arrays[place] = None
+
+    def flat_call(self, inputs: Sequence[Any], out: Any) -> FlatCall:
+        if self.wrap and len(self.results) == 1 and isinstance(out, tuple | list) and len(out) == 1:
             (out,) = out
-        try:
-            results = operator(out)
-        except StepRefused:
-            pipeline = self.operator(checks_first=False).pipeline
-            raise cause_of_refusal(pipeline, arrays, self.trace.words) from None
-        if self.container is None:
-            return results
-        return tuple.__new__(self.container, [results] if is_single else results)
+        noise = self.trace.noise
+        per_call = {"seed": noise.seed, "words": partial(noise.filled, self.words)}
+        named = dict(zip(self.operator.inputs, inputs, strict=True))
+        return FlatCall(named, {"checks_first": out is not None}, out, self.wrap, per_call, self)
+
+    def cause_of_refusal(self, inputs: Sequence[Any]) -> Exception:
+        return cause_of_refusal(self.pipeline, inputs, self.words)
 
 
-def is_array(argument: Any) -> bool:
-    kind = type(argument)
-    if kind is np.ndarray or kind in _NEVER_ARRAYS:
-        return kind is np.ndarray
-    if issubclass(kind, np.generic):
-        return False
-    return kind is Spec or hasattr(kind, "__array__") or package_of(argument.__class__) != "numpy"
+def _wrapped(container: Any, results: Any) -> Any:
+    return tuple.__new__(container, results if isinstance(results, tuple | list) else [results])
+
+
+def _kind_of(array: Any) -> tuple[Any, ...]:
+    try:
+        return type(array), array.shape, array.dtype
+    except (AttributeError, RuntimeError):  # It is no array, or is a nested tensor.
+        return ()
+
+
+@lru_cache(maxsize=CACHED_CALLS)
+def _operator_for(
+    name: str,
+    names: tuple[str, ...],
+    inputs: tuple[TracedValue, ...],
+    results: tuple[TracedValue, ...],
+) -> tuple[Declaration, Pipeline]:
+    pipeline = pipeline_of(inputs, results)
+
+    def describe(*, checks_first: bool, **layouts: Any) -> Description:
+        return replace(pipeline, checks_first=checks_first).simplest(len(inputs))
+
+    return with_dispatcher(Declaration(name, _OPTIONS, names, describe, _PER_CALL)), pipeline
 
 
 def record(
@@ -118,44 +162,182 @@ def record(
     names: Sequence[str],
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
+    is_trial: bool = True,
+    first_mode: RunMode = RunMode.TRACING_TABLES,
 ) -> Recording:
-    """`names` are those of the function's positional parameters."""
-    trace, numbers = RunningTrace(), []
-
-    def traced(name: str, argument: Any) -> Any:
-        if is_array(argument):
-            return Tracer(trace, trace.input(argument, name))
-        numbers.append(argument)
-        return argument
-
-    if len(arguments) > len(names):
-        names = [*names, *(f"argument {n}" for n in range(len(names), len(arguments)))]
-    positional = list(map(traced, names, arguments))
-    named = {name: traced(name, argument) for name, argument in keywords.items()}
+    """`names` are those of the function's positional parameters. A trial changes no argument."""
+    given, count = [*arguments, *keywords.values()], len(arguments)
+    labels = [*argument_names(names, count), *keywords]
     name = getattr(function, "__name__", "function")
 
-    def run() -> Recording:
+    def run(trace: Trace, mode: RunMode, callee: Any, values: Sequence[Any]) -> Recording:
         TRACE.set(trace)
         try:
-            returned = function(*positional, **named)
-        finally:
-            if trace.refusal is not None:
-                raise trace.refusal
-        container = type(returned) if isinstance(returned, tuple) else None
-        arrays = returned if container else (returned,)
-        if not arrays or not all(map(is_array, arrays)):
-            problem = f"{name} must return an array or a tuple of arrays"
-            problem += f", not {type(returned).__name__}"
-            if container is tuple:
-                kinds = ("array" if is_array(each) else type(each).__name__ for each in arrays)
-                problem += f"[{', '.join(kinds)}]"
-            if len(numbers) == len(arguments) + len(keywords):
-                problem += "; none of its arguments is an array"
-            raise TypeError(problem)
-        return Recording(trace, tuple([value_of(trace, x) for x in arrays]), name, container)
+            returned = callee(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+        except Exception as error:
+            raise trace.refusal or error from error.__cause__
+        if trace.refusal is not None:
+            raise trace.refusal
+        return Recording(trace, returned, name, mode)
 
-    # In a context of its own, no Ctrl-C can leave `TRACE` set.
-    recording = copy_context().run(run)
+    # A run has a context of its own, so that no Ctrl-C can leave `TRACE` set.
+    refusal = None
+    for mode in list(RunMode)[first_mode : RunMode.REAL]:
+        scope = Scope(RunningTrace(defers_draws=True), len(given), mode is RunMode.READING_TABLES)
+        arrays = _traced_arguments(scope, labels, given)
+        try:
+            values = [
+                arrays[n] if n in arrays else scope.stand_in(x, f"a{n}", labels[n])
+                for n, x in enumerate(given)
+            ]
+            callee = scope.stand_in(function, scope.guards.constant(function), name)
+            recording = copy_context().run(run, scope.trace, mode, callee, values)
+            scope.finish()
+        except (OutOfScope, Exception):
+            refusal = None if scope.has_left else scope.trace.refusal
+            has_tables = len(scope.sources) > len(arrays) or mode is RunMode.READING_TABLES
+            if refusal and (scope.has_stored_a_tracer or not has_tables):
+                raise refusal from None
+            if scope.has_left or not has_tables:
+                break
+        else:
+            for effect in [] if is_trial else scope.effects:
+                effect()
+            return _with_guards(recording, scope, given, len(arrays))
+
+    trace = RunningTrace(defers_draws=is_trial)
+    given = [
+        x if not is_trial or is_array(x) or is_constant(x) else copy.deepcopy(x) for x in given
+    ]
+    try:
+        recording = _on_real_objects(
+            partial(run, trace, RunMode.REAL), trace, function, labels, given
+        )
+    except Exception as error:
+        # The run in a scope takes more, so it got at least as far.
+        raise refusal if refusal and error is trace.refusal else error from error.__cause__
     captured = [array for array, _ in trace.originals.values()]
     refuse_unaligned([*trace.arrays, *captured], trace.names + ["a captured array"] * len(captured))
+    return recording.finish({})
+
+
+def _traced_arguments(scope: Scope, labels: Sequence[str], given: Sequence[Any]) -> dict[int, Any]:
+    """They are the first inputs. One `Spec` may stand for several arrays."""
+    return {
+        number: scope.traced(x, f"a{number}", labels[number], may_repeat=type(x) is not Spec)
+        for number, x in enumerate(given)
+        if is_array(x)
+    }
+
+
+def _with_guards(recording: Recording, scope: Scope, given: Sequence[Any], count: int) -> Recording:
+    """Finishes a run in a scope. The first `count` inputs are arguments."""
+    trace, guards = recording.trace, scope.guards
+    for draw in trace.noise.fresh:
+        if type(seed := draw.arguments["seed"]) is StandIn:
+            draw.arguments["seed"] = real_of(seed).value
+    has_tables = len(scope.sources) > count
+    if has_tables:
+        _drop_unused_tables(recording, scope, count)
+    refuse_unaligned(trace.arrays, trace.names)
+    recording.compares_identities = scope.compares_identities
+    inputs = [scope.sources.get(n) or guards.constant(x) for n, x in enumerate(trace.arrays)]
+    made = [x for n, x in enumerate(trace.arrays) if n not in scope.sources]
+    are_plain = all(is_plain_array(x) or type(x) is Spec for x in given if is_array(x))
+    if are_plain and not scope.effects and sum(x.nbytes for x in made) <= _MOST_KEPT_BYTES:
+        recording.match = guards.compile(inputs)
+        if not (has_tables or scope.reads_state):
+            recording.variables = frozenset(scope.names_read)
+    return recording.finish(scope.sources)
+
+
+def _drop_unused_tables(recording: Recording, scope: Scope, arguments: int) -> None:
+    """An array that no kernel reads must not make the call lazy, or tie it to a device."""
+    trace, used = recording.trace, _used_values(recording.results)
+    kept = []
+    for place, value in enumerate(trace.inputs):
+        if place < arguments or place not in scope.sources or value in used:
+            kept.append(place)
+        else:
+            scope.require_kind(trace.arrays[place], scope.sources[place])
+    lists: list[list[Any]] = [trace.inputs, trace.arrays, trace.names]
+    for items in lists:
+        items[:] = [items[place] for place in kept]
+    scope.sources = {
+        new: scope.sources[old] for new, old in enumerate(kept) if old in scope.sources
+    }
+    trace.open_inputs = {kept.index(old): number for old, number in trace.open_inputs.items()}
+
+
+@lru_cache(maxsize=CACHED_CALLS)
+def _used_values(results: tuple[TracedValue, ...]) -> set[TracedValue]:
+    return {*results, *(x for call in calls_in_order(results) for x in call.operands)}
+
+
+def _on_real_objects(
+    run: Callable[..., Recording],
+    trace: Trace,
+    function: Any,
+    labels: Sequence[str],
+    given: Sequence[Any],
+) -> Recording:
+    holders = [(holder, holder.copy()) for holder in _holders(function, given)]
+    held = [x for _, items in holders for _, x in _entries(items) if isinstance(x, np.ndarray)]
+    tracers: dict[int, Tracer] = {}
+
+    def traced(label: str, array: Any) -> Any:
+        if not is_array(array):
+            return array
+        # The function may change an argument through another name, after it has used it.
+        is_held = isinstance(array, np.ndarray) and any(np.may_share_memory(array, x) for x in held)
+        tracer = Tracer(trace, trace.input(snapshot(array, label) if is_held else array, label))
+        return tracer if type(array) is Spec else tracers.setdefault(id(array), tracer)
+
+    recording = copy_context().run(run, function, list(map(traced, labels, given)))
+    for holder, before in holders:
+        for key, item in _entries(holder):
+            if type(item) is Tracer and item.trace is trace:
+                _restore(holder, before, key)
+                raise TypeError(
+                    f"{recording.name} stores an array that has no values yet, as {key!r}; return "
+                    "it, and store it after the call"
+                )
     return recording
+
+
+def _holders(function: Any, given: Sequence[Any]) -> Iterator[Any]:
+    """The lists and dicts, those of objects too, that lie within two steps of the function."""
+    found = [*given, getattr(function, "__self__", None)]
+    if type(function := getattr(function, "__func__", function)) is FunctionType:
+        names = {name for code in nested_code(function.__code__) for name in code.co_names}
+        variables = {name: function.__globals__.get(name) for name in names}
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        variables |= {name: _contents(cell) for name, cell in cells}
+        yield variables
+        found += variables.values()
+    for _ in range(2):
+        objects = (x for x in found if not isinstance(x, ModuleType | FunctionType | type))
+        holders = [x if type(x) in (list, dict) else getattr(x, "__dict__", None) for x in objects]
+        holders = [x for x in holders if type(x) in (list, dict) and len(x) <= _MOST_SEARCHED_ITEMS]  # type: ignore[arg-type]
+        yield from holders
+        found = [item for holder in holders for _, item in _entries(holder)]
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is not assigned yet.
+        return None
+
+
+def _entries(holder: Any) -> list[tuple[Any, Any]]:
+    return list(holder.items() if type(holder) is dict else enumerate(holder))
+
+
+def _restore(holder: Any, before: Any, key: Any) -> None:
+    if type(holder) is list:
+        holder[:] = before
+    elif key in before:
+        holder[key] = before[key]
+    else:
+        del holder[key]

@@ -19,12 +19,12 @@ from lanewise.kernels.descriptions import Map, Reduce, Window
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.planner.graph import TracedCall, TracedValue
+from lanewise.ops.arguments import key_of
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CallCache
-from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.snapshots import snapshot
-from lanewise.ops.keys import key_of
 from lanewise.ops.noise import Noise, SharedSeed, TracedDraw
+from lanewise.ops.open_numbers import OpenNumber
 from lanewise.runtime.cpu.records import MAX_WORDS
 from lanewise.runtime.libraries import library_of, package_of
 from lanewise.runtime.libraries.numpy import is_swapped

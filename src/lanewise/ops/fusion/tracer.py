@@ -12,9 +12,9 @@ from lanewise.kernels.planner.graph import TracedValue
 from lanewise.kernels.ufuncs import UFUNC_NAMES
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
-from lanewise.ops.fusion.open_numbers import OpenNumber
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value, ufunc_named
 from lanewise.ops.fusion.trace import Trace, user_line
+from lanewise.ops.open_numbers import OpenNumber
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.libraries.numpy import dtype_of
 

@@ -129,6 +129,11 @@ class CudaBackend(DeviceBackend):
         stream = None if first is None else library_of(first.array).stream(first)
         return CudaQueue(gpu_named(device), stream)
 
+    def is_capturing(self, view: View) -> bool:
+        stream = library_of(view.array).stream(view)
+        # The default stream cannot be captured, and to ask about it needs a context.
+        return bool(stream) and call("cuStreamIsCapturing", stream) != 0
+
     def guarded(
         self, executable: DeviceExecutable, guards: Sequence[ArrayGuard], in_place: Sequence[bool]
     ) -> NativeCall | None:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
+
 from lanewise.kernels.layout import Layout
 from lanewise.runtime.guards import ArrayGuard
 from lanewise.runtime.view import View
@@ -64,6 +66,18 @@ def package_of(array_type: type) -> str:
         return "fusion"
     packages = (base.__module__.partition(".")[0] for base in array_type.__mro__)
     return next((name for name in packages if name in _MODULES or name in _COMPOSITE), "numpy")
+
+
+def is_array(argument: Any) -> bool:
+    """Whether it is an array of any library, or a `Spec`. Lists and NumPy's scalars are not."""
+    return _is_array_class(type(argument))  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_array_class(kind: type) -> bool:
+    is_spec = kind.__module__ == "lanewise.runtime.spec"
+    is_any = is_spec or hasattr(kind, "__array__") or package_of(kind) in ("cupy", "dpnp")
+    return is_any and not issubclass(kind, np.generic)
 
 
 def module_of(array_type: type) -> str:

@@ -36,7 +36,20 @@ def as_ndarray(container: Any, argument: str) -> NDArray[Any]:
         raise ValueError(f"{argument} is not an array: {error}") from None
     if array is not container:
         refuse_lossy(array, argument)  # A netCDF variable, for one, reads as a masked array.
+    if isinstance(container, _SEQUENCES) and array.dtype == np.float64 and array.size:
+        return _unrounded(container, array, argument)
     return np.asarray(array)
+
+
+def _unrounded(items: Any, floats: NDArray[Any], argument: str) -> NDArray[Any]:
+    """NumPy reads integers as floats if some are int64 and some need uint64."""
+    if not floats.max() >= 2**63:
+        return floats
+    if not all(isinstance(x, int | np.integer) for x in np.array(items, object).flat):
+        return floats
+    if floats.min() < 0:
+        raise ValueError(f"{argument} holds integers that neither int64 nor uint64 can hold all of")
+    return np.array(items, np.uint64)
 
 
 def _with_items_read(items: Any, argument: str, depth: int = 0) -> Any:
@@ -76,23 +89,31 @@ def is_labelled(container: Any) -> bool:
     return xarray is not None and isinstance(container, (xarray.DataArray, xarray.Variable))
 
 
-def refuse_unaligned(arrays: Sequence[Any], names: Sequence[str]) -> None:
-    """Raises `ValueError` if pandas' arithmetic would pair other values than NumPy's does."""
+def refuse_unaligned(arrays: Sequence[Any], names: Sequence[str], footprint: Any = None) -> None:
+    """Raises `ValueError` if pandas' arithmetic would pair other values than the kernels do.
+
+    `footprint()` tells which axes they pair. Without it, NumPy's rule of broadcasting does.
+    """
     pandas = sys.modules.get("pandas")
     # While another thread is importing pandas, its module is not yet complete.
     if pandas is None or not hasattr(pandas, "DataFrame"):
         return
     first_seen: dict[int, tuple[str, Any]] = {}
-    for name, array in zip(names, arrays, strict=False):
-        if isinstance(array, (pandas.Series, pandas.DataFrame)):
-            # A Series meets the columns of a DataFrame, so axes are counted from the last.
-            for axis, labels in enumerate(reversed(array.axes)):
-                first, expected = first_seen.setdefault(axis, (name, labels))
-                if not labels.equals(expected):
-                    raise ValueError(
-                        f"{name} has other labels than {first}, but a fused function pairs values "
-                        "by position; call pandas' align on them first, or to_numpy"
-                    )
+    for number, (name, array) in enumerate(zip(names, arrays, strict=False)):
+        if not isinstance(array, (pandas.Series, pandas.DataFrame)):
+            continue
+        # A Series meets the columns of a DataFrame, so axes are counted from the last.
+        by_axis = dict(enumerate(array.axes, -array.ndim))
+        if footprint and (work := footprint()).shape:
+            pairs = zip(work.inputs[number], array.axes, strict=True)
+            by_axis = {reach.axis: labels for reach, labels in pairs if reach.is_same}
+        for axis, labels in by_axis.items():
+            first, expected = first_seen.setdefault(axis, (name, labels))
+            if not labels.equals(expected):
+                raise ValueError(
+                    f"{name} has other labels than {first}, but Lanewise pairs values by "
+                    "position; call pandas' align on them first, or to_numpy"
+                )
 
 
 def has_no_mask_or_unit(container: Any) -> bool:
