@@ -270,7 +270,23 @@ def test_what_a_graph_cannot_hold_is_refused(driver):
             lw.poisson(x, seed=1)
         with pytest.raises(ValueError, match=r"capturing.*host array"):
             lw.prelu(x, np.ones(8, "float32"))
+        for draw in lw.normal, lw.fuse(lambda x, std: lw.normal(x, std) + 1):
+            with pytest.raises(TypeError, match="CUDA graph would keep the noise"):
+                draw(x, x)
     driver.capturing.clear()
+
+
+def test_a_fused_function_may_change_a_device_array_that_it_has_used(driver):
+    x, weights = (cupy.asarray(np.full(8, n, "float32")) for n in (1, 2))
+
+    @lw.fuse
+    def function(x):
+        y = x * weights
+        lw.cast(zeros, "float32", out=weights)
+        return y + weights
+
+    zeros = cupy.asarray(np.zeros(8, "float32"))
+    assert function(x).peek().tolist() == [2] * 8
 
 
 def test_a_host_slope_may_change_once_the_call_has_returned(driver):

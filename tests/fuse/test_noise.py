@@ -62,3 +62,14 @@ def test_a_repeated_draw_is_found_in_a_loop_and_in_another_fused_function():
     noisy = lw.fuse(lambda x: lw.normal(x, seed=1))
     with pytest.raises(TypeError, match="would repeat the noise"):
         lw.fuse(lambda x: sum(noisy(x) for _ in range(2)))(X)
+
+
+def test_a_draw_on_an_array_that_is_no_argument_is_seen():
+    def function(x, rng):
+        rng.random()
+        return lw.poisson(x, seed=1) + lw.poisson(X, seed=1)
+
+    for _ in range(2):
+        lw.poisson(X, seed=1)
+        with pytest.raises(TypeError, match="would repeat the noise"):
+            lw.fuse(function)(X, np.random.default_rng())

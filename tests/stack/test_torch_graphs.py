@@ -72,7 +72,7 @@ def assert_opcheck_passes(program):
         arguments = torch.fx.node.map_arg(node.args, _ones_like_example)
         checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
         # The schema test compares its inputs with `allclose`, which PyTorch lacks for float8.
-        if not any("float8" in str(getattr(each, "dtype", "")) for each in arguments):
+        if not any("float8" in str(each.dtype) for each in arguments[0]):
             checks.append("test_schema")
         torch.library.opcheck(node.target, arguments, test_utils=checks)
 
@@ -176,6 +176,32 @@ def test_a_fused_function_whose_result_changes_type_is_refused():
     dtype = "float16"
     with pytest.raises(RuntimeError, match="other shapes or types"):
         function(image(4))
+
+
+GAIN = 2.0
+
+
+def test_compiled_code_may_assign_what_a_fused_function_reads(monkeypatch):
+    scaled = lw.fuse(lambda x: x * GAIN)
+
+    def function(x):
+        global GAIN
+        GAIN = 3.0
+        return scaled(x + 1)
+
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert torch.compile(function, backend="eager")(torch.zeros(2)).tolist() == [3, 3]
+
+
+def test_a_fused_function_cannot_take_another_path_for_a_number_that_is_an_input():
+    @lw.fuse
+    def scaled(x, gain, other):
+        try:
+            return x * float(gain) * (other if isinstance(other, float) else 0)
+        except TypeError:
+            return x.astype("int8")
+
+    assert compiled(lambda x: scaled(x, 2.5, 2.0))(torch.ones(2)).tolist() == [5, 5]
 
 
 class Calling(torch.nn.Module):
