@@ -24,7 +24,7 @@ def findings(report):
 
 
 def assert_caught(report, kind, words):
-    """`words` are in the cause, or where no model should match, in what is said of the fault."""
+    """`words` are in the cause, or where none should be found, in what is said of the fault."""
     assert report.status == 1
     said = [
         (each.kind, each.cause or f"no model: {each.message}; {each.expected}; {each.actual}")

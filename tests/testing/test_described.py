@@ -45,30 +45,30 @@ def test_a_sound_kernel_passes(kernel, dtype):
 
 FAULTY = [
     (k.softmax_from_zero, "shifts", "starts its maximum from 0"),
-    (k.softmax_skipping_the_tail, "dominant", "no model"),
+    (k.softmax_skipping_the_tail, "dominant", "at large values"),
     (k.gelu_by_tanh, "sizes", "tanh approximation"),
-    (k.exp_overflowing_early, "steps", "no model"),
+    (k.exp_overflowing_early, "steps", "overflows"),
     (k.layer_norm_needing_weight_for_bias, "options", "ignores `bias`"),
-    (k.softmax_with_a_finite_mask, "masks", "no model"),
-    (k.matmul_misreading_a_transpose, "strides", "no model"),
-    (k.softmax_failing_on_masks, "masks", "no model"),
-    (k.softmax_online_from_infinity, "masks", "no model"),
+    (k.softmax_with_a_finite_mask, "masks", "infinite inputs"),
+    (k.matmul_misreading_a_transpose, "strides", "strides"),
+    (k.softmax_failing_on_masks, "masks", "infinite inputs"),
+    (k.softmax_online_from_infinity, "masks", "infinite inputs"),
     (k.softmax_narrow_in_long_rows, "precision", "no model"),
-    (k.softmax_missing_some_of_many_long_rows, "large", "no model"),
-    (k.softmax_wrong_at_odd_multiples_of_256, "large", "no model"),
-    (k.matmul_with_a_wrong_fast_path, "shapes", "no model"),
+    (k.softmax_missing_some_of_many_long_rows, "large", "after the first 32"),
+    (k.softmax_wrong_at_odd_multiples_of_256, "large", "tile of 512"),
+    (k.matmul_with_a_wrong_fast_path, "shapes", "skips the tail"),
     (k.softmax_on_axis_one, "shapes", "no model"),
     (k.exp_of_low_degree, "sizes", "no model"),
-    (k.exp_with_short_logarithm, "rounding", "no model"),
-    (k.exp_wrong_in_the_tail, "range", "no model"),
-    (k.gelu_cut_off, "negative", "no model"),
-    (k.layer_norm_in_one_pass, "shifts", "no model"),
+    (k.exp_with_short_logarithm, "rounding", "where |x| is above"),
+    (k.exp_wrong_in_the_tail, "range", "tile of 8"),
+    (k.gelu_cut_off, "negative", "and below -4."),
+    (k.layer_norm_in_one_pass, "shifts", "E[x²] − E[x]²"),
     (k.layer_norm_unbiased, "reuse", "n - 1"),
     (k.layer_norm_narrow_in_long_rows, "precision", "rounds its inputs to float16"),
-    (k.matmul_zero_from_six, "shapes", "no model"),
+    (k.matmul_zero_from_six, "shapes", "gives 0 for every"),
     (k.matmul_in_bfloat16, "reuse", "rounds its inputs to bfloat16"),
-    (k.matmul_narrow_in_long_sums, "precision", "no model"),
-    (k.matmul_dropping_a_late_term, "large", "no model"),
+    (k.matmul_narrow_in_long_sums, "precision", "TF32"),
+    (k.matmul_dropping_a_late_term, "large", "skips the tail"),
 ]
 
 
@@ -113,7 +113,7 @@ def test_a_cause_is_refuted_by_outputs_that_were_right():
 
     # On constant rows alone, it gives the very outputs of a maximum that starts from 0.
     (finding,) = findings(judge("softmax", softmax))
-    assert "cancellation" in finding.checks and finding.cause is None
+    assert "cancellation" in finding.checks and "from 0" not in finding.cause
 
 
 def quantized(quotient, nearest=np.rint):

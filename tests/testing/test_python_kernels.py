@@ -29,7 +29,7 @@ BROKEN = [
     ("cast", "float32", k.to_int8_unclamped, {"dtype": "int8"}, "value", "wraps"),
     ("reduce_max", "float32", k.largest_from_zero, {}, "value", "starts from 0"),
     ("reduce_max", "float32", k.largest_without_nan, {}, "value", "drops NaN"),
-    ("reduce_max", "float32", k.largest_of_first_4096, {}, "value", "no model"),
+    ("reduce_max", "float32", k.largest_of_first_4096, {}, "value", "skips the tail"),
     ("reduce_max", "int8", k.largest_blind_in_one_lane, {}, "value", "no model"),
     ("reduce_max", "float32", k.largest_aborting_at_17, {}, "crash", ABORTED),
     ("prelu", "float32", k.prelu_identity, {}, "value", "returns its input"),
@@ -38,13 +38,13 @@ BROKEN = [
     ("prelu", "float32", k.prelu_as_maximum, {}, "value", "max(x, slope·x)"),
     ("prelu", "float32", k.prelu_first_slope, {}, "value", "first slope"),
     ("prelu", "float32", k.prelu_unclamped, {}, "value", "ignores the clamp"),
-    ("prelu", "float32", k.prelu_wrong_after_row_4, {}, "value", "no model"),
-    ("prelu", "float32", k.prelu_wrong_past_32_channels, {}, "value", "no model"),
+    ("prelu", "float32", k.prelu_wrong_after_row_4, {}, "value", "after the first 4 places"),
+    ("prelu", "float32", k.prelu_wrong_past_32_channels, {}, "value", "after the first 32"),
     ("prelu", "float32", k.prelu_unsafe_in_place, {}, "value", "scales positive values"),
     ("max_pool", "float32", k.pool_from_lowest, WINDOW, "value", "lowest finite value"),
     ("max_pool", "float32", k.pool_padded_with_zeros, PADDED, "value", "pads with zeros"),
-    ("max_pool", "float32", k.pool_wrong_past_32_channels, WINDOW, "value", "no model"),
-    ("avg_pool", "float32", k.mean_slightly_high, WINDOW, "value", "no model"),
+    ("max_pool", "float32", k.pool_wrong_past_32_channels, WINDOW, "value", "after the first 32"),
+    ("avg_pool", "float32", k.mean_slightly_high, WINDOW, "value", "constant factor"),
     ("avg_pool", "float32", k.mean_backwards, WINDOW, "value", "overflows"),
     ("avg_pool", "float16", k.mean_in_half, WINDOW, "value", "own narrow type"),
     ("avg_pool", "int8", k.integer_mean_floored, WINDOW, "value", "rounds down"),
@@ -173,13 +173,13 @@ def test_what_a_function_does_not_take_is_not_covered():
             raise NotImplementedError("no NaN")
         return k.largest(x)
 
-    report = judge("reduce_max", refuses_nan, dtype="float32")
+    report = judge("reduce_max", refuses_nan, dtype="float32", waived=("nan",))
     assert report.status == 0
     assert set(report.rows[0].checks["nan"]) == {"not covered"}
     assert {"no NaN", "it takes no `axis`; if one is built in, --fix it"} < {
         *report.rows[0].not_covered
     }
-    assert judge("reduce_max", refuses_nan, dtype="float32", require_all=True).status == 1
+    assert judge("reduce_max", refuses_nan, waived=("nan",), require_all=True).status == 1
 
 
 @pytest.mark.slow

@@ -119,7 +119,7 @@ def check(
 ) -> None:
     """Prove Lanewise's kernels on every target here, or judge anyone's, and name each fault.
 
-    Exit status 1 means that a result was wrong, and 2 that nothing was checked.
+    Exit status 1 means that a result was wrong, and 2 that it could not be judged.
     """
     with options.refusing_bad_calls():
         if any(map(is_problem, operators or [])):
@@ -160,6 +160,7 @@ def check(
             require_all=require_all,
             seed=secrets.randbelow(10**6) if seed is None else seed,
             timeout=timeout,
+            may_skip="peers" in impls if impls else not target,
         )
         outputs = output_files([json, html], [*(impls or []), *(operators or [])], force)
         common = Choice(arrays=arrays, fixed=request.fixed, assumed=request.assumed)

@@ -48,6 +48,8 @@ class UserFunction(Implementation):
     ) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function, not a {type(function).__name__}")
+        if isinstance(function, type) and not issubclass(function, np.generic):
+            raise ValueError(f"{name} is a class; name a function, or an instance of the class")
         if arrays not in KINDS:
             raise ValueError(f"arrays={arrays!r} must be one of {', '.join(KINDS)}")
         self.name = name
@@ -214,11 +216,12 @@ def defaults_of(call: Call) -> dict[str, Any]:
     """What each option means for this call when it is left out."""
     if call.signature is not None or call.operator not in OPERATORS:
         return {}
-    parameters = inspect.signature(OPERATORS[call.operator].function).parameters
+    declaration = OPERATORS[call.operator]
+    parameters = inspect.signature(declaration.function).parameters
     defaults = {
         name: parameter.default
         for name, parameter in parameters.items()
-        if parameter.default is not parameter.empty and name != "out"
+        if parameter.default is not parameter.empty and name not in ("out", *declaration.inputs)
     }
     if "stride" in defaults and call.options.get("size") != "global":
         defaults["stride"] = call.options.get("size")

@@ -43,6 +43,8 @@ class CheckRequest:
     require_all: bool = False
     seed: int = 0
     timeout: float | None = None
+    may_skip: bool = False
+    """Whether a target or a peer may be missing, since the user did not name it."""
 
     def __post_init__(self) -> None:
         if self.like is not None and self.like not in LIBRARIES:

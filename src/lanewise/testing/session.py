@@ -43,7 +43,9 @@ class Session:
     ) -> None:
         self._request = request
         self._progress = progress
-        self._report = Report(request.seed, request.waived, request.like, request.require_all)
+        self._report = Report(
+            request.seed, request.waived, request.like, request.require_all, request.may_skip
+        )
         self._invalid: ValueError | None = None
 
     def run(self, sources: Sequence[Source]) -> Report:
@@ -112,6 +114,7 @@ class Session:
         stops_early = identity.audience.origin == "user" and _is_named(name, definition)
         stops_early &= not (wanted or request.dtype or request.require_all)
         built_in = {**request.assumed, **request.fixed}
+        earlier = len(self._report.rows)
         for number, format in enumerate(formats[:1] if request.exhaustive else formats):
             self._progress(f"{definition.name} {format}", (done + number / len(formats)) / count)
             sweep = Sweep(
@@ -127,6 +130,8 @@ class Session:
             if stops_early and any(row.verdict != "not covered" for row in rows):
                 self._report.rows += _untried(rows, formats[number + 1 :])
                 break
+        if audience.origin == "user":
+            _require_cases(self._report.rows[earlier:], of_each_type=bool(request.formats))
 
     def _check_type(
         self, name: str, definition: Definition, sweep: Sweep, subjects: list[Subject]
@@ -156,6 +161,7 @@ class Session:
                     assert expected is not None
                     examiner.finish(case, expected)
         for examiner in examiners:
+            examiner.conclude()
             for diagnosis in examiner.diagnose(sweep.fixed):
                 replay = self._replay(name, examiner.subject, sweep, diagnosis.fault.case)
                 examiner.row.findings.append(_finding(definition, diagnosis, replay))
@@ -228,6 +234,16 @@ def _spelled(value: Any) -> str:
     return ",".join(map(str, value)) if is_flat else str(value)
 
 
+def _require_cases(rows: list[ReportRow], of_each_type: bool) -> None:
+    """A pass of another kernel, operator or type must not hide one that ran no case."""
+    for name in {row.implementation for row in rows}:
+        own = [row for row in rows if row.implementation == name]
+        if of_each_type or not any(row.checked for row in own):
+            for row in own if of_each_type else own[:1]:
+                if not row.checked:
+                    row.unjudged = row.unjudged or f"it ran no case of {row.operator}"
+
+
 def _untried(rows: list[ReportRow], formats: Sequence[Format]) -> Iterator[ReportRow]:
     for tried in rows:
         for format in formats:
@@ -243,7 +259,7 @@ def _finding(definition: Definition, diagnosis: Diagnosis, replay: str) -> Findi
         verdict="convention" if fault.convention else "wrong",
         kind=fault.kind,
         message=fault.message,
-        cause=diagnosis.cause.name if diagnosis.cause else fault.convention,
+        cause=diagnosis.cause.name if diagnosis.cause else fault.convention or diagnosis.pattern,
         checks=diagnosis.checks,
         inputs=list(map(Input.of, definition.argument_names(call), call.arrays)),
         options={name: repr(value) for name, value in call.options.items()},

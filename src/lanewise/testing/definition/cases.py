@@ -74,7 +74,7 @@ CHECKS = {
     "subnormals": "subnormal inputs and results",
     "strides": "gaps between rows, steps, transposes, misalignment, byte order",
     "in-place": "the output is the input",
-    "reuse": "new data at an old address",
+    "reuse": "new data at an old address, and the same call many times",
     "invalid": "calls that must be refused",
     "distribution": "the fit and the independence of random draws",
     "exhaustive": "every float32",
@@ -122,6 +122,13 @@ class Case:
     layout: CaseLayout = DENSE
     may_decline: tuple[str, ...] = ()
     """Its features that a kernel need not offer. Any error is taken to decline the last of them."""
+    is_repeated: bool = False
+    """Whether it is run as the cases of `reuse` are, whatever its own check."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its values are ordinary ones."""
+        return self.check in ("sizes", "large", "shapes")
 
     @property
     def size(self) -> int:

@@ -165,6 +165,14 @@ def _blind_to_zero_sign(expect: Expect, call: Call) -> Expected:
     return any_of(*_with_either_zero(expect(call)), *_with_either_zero(blind))
 
 
+def spares_subnormals(expected: Expected, wrong: Mask) -> bool:
+    """Whether only the least of the subnormal results are wrong. A flush would take any of them."""
+    want = expected.arrays[0]
+    sizes = np.abs(widen(want))
+    kept = sizes[(values.flushed(want) != want) & (sizes > 0) & ~wrong]
+    return kept.size >= 16 and bool(sizes[wrong].max() <= kept.min())
+
+
 def _flushing(definition: Definition, expect: Expect, call: Call) -> Expected:
     """A kernel may flush its inputs, its result, or both."""
     choices = []

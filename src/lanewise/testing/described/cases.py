@@ -16,7 +16,7 @@ from lanewise.formats import Format, format_of
 from lanewise.peers.base import LEADING, Array, Call
 from lanewise.reference import from_codes, same_bits
 from lanewise.testing.definition import values
-from lanewise.testing.definition.cases import Arrangement, Case, CaseLayout, Sweep
+from lanewise.testing.definition.cases import Arrangement, Case, CaseLayout, Sweep, with_first
 from lanewise.testing.definition.expected import widen
 from lanewise.testing.described import steps
 from lanewise.testing.described.inputs import MOST_ELEMENTS, Arrays, InputSpace, Lengths
@@ -33,10 +33,12 @@ _PAST_A_TILE = 35
 # The product of all the extents stands for the work of a case.
 _MOST_WORK = 1 << 25
 _ROW_LENGTHS = (2, 9, 32, 67, 259, 1031, 8209)
+_LENGTHS_ACROSS = (9, 67)
 # Special values must meet the code for a tail, for whole tiles and for long rows. These are the
 # length of a row and the number of rows.
 _SPECIAL_SHAPES = ((1, 5), (3, 5), (7, 5), (31, 5), (131, _PAST_A_TILE), (8209, 2))
 _MOST_CASES_OF_A_KIND = 12
+_MOST_CROSSED = 1 << 14
 
 
 class GeneralCases:
@@ -49,13 +51,16 @@ class GeneralCases:
         self._pattern = space.signature.shapes[space.first]
         self._omissions = self._sets_to_leave_out()
         self._turns = cycle(self._omissions)
+        self._to_cross: dict[str, Case] = {}
 
     def __iter__(self) -> Iterator[Case]:
         yield from self._each_length()
         yield from self._lengths_together()
-        yield from self._special_values()
-        if self._format.kind == "float":
-            yield from self._single_values() if self.is_elementwise() else self._rows()
+        for case in self._hard_values():
+            # One case of each check is tried at another rank too.
+            if case.size <= _MOST_CROSSED and case.call.arrays[0].size > 1:
+                self._to_cross[case.check] = case
+            yield case
         yield from self._long_axes()
         yield from self._other_ranks()
         if self._space.signature.optional:
@@ -86,6 +91,13 @@ class GeneralCases:
             before, after = self._evaluate(call), self._evaluate(changed)
             return before.shape == x.shape and bool(same_bits(before, after)[is_kept].all())
         return False
+
+    def _hard_values(self) -> Iterator[Case]:
+        yield from self._special_values()
+        if self._format.kind == "float":
+            is_elementwise = self.is_elementwise()
+            yield from self._single_values() if is_elementwise else self._rows()
+            yield from self._whole_arrays(is_elementwise)
 
     def _sets_to_leave_out(self) -> list[tuple[str, ...]]:
         """The sets of optional arguments that the kernel can do without, the smallest first."""
@@ -172,6 +184,11 @@ class GeneralCases:
             if len(arrays[first]) == math.prod(leading):
                 arrays[first] = arrays[first].reshape(*leading, *arrays[first].shape[1:])
                 yield replace(self.case("shapes", arrays), may_decline=("other ranks",))
+        for case in self._to_cross.values():
+            x = case.call.arrays[0]
+            outer = next((size for size in (2, 3, 5, 7) if len(x) % size == 0), 1)
+            call = with_first(case.call, x.reshape(outer, -1, *x.shape[1:]))
+            yield replace(case, call=call, may_decline=("other ranks",))
 
     def strided(self) -> Iterator[Case]:
         """Every argument as a view, at the usual rank and then at a higher one."""
@@ -289,12 +306,36 @@ class GeneralCases:
         chosen = np.unique(np.linspace(0, len(starts) - 1, 2 * _MOST_CASES_OF_A_KIND).round())
         for number in chosen.astype(int):
             yield self._with_first(check, arrays, np.resize(rows[starts[number] :], shape))
-        if len(shape) > 1 and isinstance(self._pattern[-1], str) and length == _ROW_LENGTHS[1]:
-            # The operator may work along the other axis.
-            arrays = self._draw(self._along(count, length))
-            shape = arrays[self._space.first].shape
-            if shape[-2:] == (length, count) and check != "masks":
-                yield self._with_first(check, arrays, np.resize(rows.T, shape))
+        if length not in _LENGTHS_ACROSS or check == "masks":
+            return
+        # The operator may work along any other axis.
+        for axis, name in enumerate(self._pattern[:-1]):
+            lengths = dict.fromkeys(self._names, 2) | {
+                str(self._pattern[-1]): count,
+                str(name): length,
+            }
+            arrays = self._draw(lengths)
+            x = np.moveaxis(arrays[self._space.first], axis, -1)
+            if x.shape[-1] == length:
+                yield self._with_first(
+                    check, arrays, np.moveaxis(np.resize(rows, x.shape), -1, axis)
+                )
+
+    def _whole_arrays(self, is_elementwise: bool) -> Iterator[Case]:
+        """Arrays that are all of one kind, so that it shows whichever axes the operator works on.
+
+        Each kind meets small extents, whole tiles, tails, and a great length of each axis.
+        """
+        names, first = self._names, self._space.first
+        wanted = [] if is_elementwise else [dict.fromkeys(names, each) for each in (3, 8, 19)]
+        for name in [name for name in names if name in self._pattern]:
+            longs = (_PAST_2_17,) if is_elementwise else (67, 4099)
+            wanted += [dict.fromkeys(names, 2) | {name: length} for length in longs]
+        for lengths in map(self._space.fitted, self._sweep.some(wanted, 1)):
+            if self._space.elements(lengths) <= MOST_ELEMENTS // 8:
+                arrays = self._draw(lengths)
+                for check, x in _uniform_kinds(self._random, widen(arrays[first]), self._format):
+                    yield self._with_first(check, arrays, x)
 
     def _all_scaled(self) -> Iterator[Case]:
         """Every float argument is small or large at once, which a narrower type cannot hold."""
@@ -312,6 +353,22 @@ class GeneralCases:
 _SHIFTS = (30, 110, 200, 1e3, 1.2e4, 1e5, 1e6, 1e10, 1e21, 1e35, 1e305)
 _SCALES = 2.0 ** np.array([-105, -60, -30, -20, -14, -11, -9, -7, -4, 3, 5, 8, 13, 17, 30, 50])
 _EVERY_PLACE_UP_TO = 300
+
+
+def _uniform_kinds(random: Generator, x: Array, format: Format) -> Iterator[tuple[str, Array]]:
+    """Changes of ordinary values that every element shares."""
+    digits = format.fraction_bits + 1
+    # E[x²] − E[x]² loses twice as many digits as the mean has over the spread.
+    for shift in (2.0 ** (digits * 0.4), -(2.0 ** (digits * 0.55)), 2.0 ** (digits * 0.7)):
+        yield "shifts", (x + shift).clip(-format.max_value, format.max_value)
+    for scale in (2.0**-10, min(40, format.max_value / 8)):
+        yield "range", x * scale
+    yield "negative", -np.abs(x)
+    yield "cancellation", np.full(x.shape, 1000.1)
+    peaked = x.copy()
+    peaked.flat[-1] = min(1000, format.max_value / 2)
+    yield "dominant", peaked
+    yield "nan", values.sprinkled(random, x, [np.nan], share=0)
 
 
 def hard_rows(random: Generator, length: int, format: Format) -> Iterator[tuple[str, Array]]:

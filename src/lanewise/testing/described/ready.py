@@ -7,8 +7,9 @@ bounds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,19 @@ from lanewise.testing.described.operator import Operator
 Floats = NDArray[np.float64]
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16", "float64")
+
+Padding = Callable[[int], int]
+
+
+def _to_multiple(tile: int, length: int) -> int:
+    return -length % tile
+
+
+# How many lanes a kernel adds to a row of some length, by the size that it pads the row to.
+_PADDINGS: dict[str, Padding] = {
+    "a power of two": lambda length: (1 << (length - 1).bit_length()) - length,
+    **{f"a multiple of {1 << bits}": partial(_to_multiple, 1 << bits) for bits in range(2, 13)},
+}
 
 
 @dataclass(frozen=True)
@@ -150,6 +164,11 @@ def _with_maximum(x: Floats, top: Floats) -> Floats:
     return np.asarray(terms / terms.sum(-1, keepdims=True))
 
 
+def _padded_softmax(padding: Padding, x: Floats) -> Floats:
+    zeros = np.zeros((*x.shape[:-1], padding(x.shape[-1])))
+    return softmax(np.concatenate([x, zeros], -1))[..., : x.shape[-1]]
+
+
 SOFTMAX = Operator(
     "softmax",
     softmax,
@@ -163,6 +182,10 @@ SOFTMAX = Operator(
         "does not subtract the maximum": lambda x: _with_maximum(x, np.zeros(())),
         "subtracts the maximum of the whole array": lambda x: _with_maximum(x, x.max()),
         "works along the first axis": lambda x: softmax(x.T).T,
+        **{
+            f"counts zeros in the lanes that pad a row to {size}": partial(_padded_softmax, padding)
+            for size, padding in _PADDINGS.items()
+        },
     },
 )
 
@@ -245,6 +268,20 @@ def _unbiased(x: Floats, weight: Floats | None, bias: Floats | None) -> Floats:
     return _divided(x, weight, bias, np.sqrt(variance + EPSILON))
 
 
+def _padded_variance(
+    padding: Padding, x: Floats, weight: Floats | None, bias: Floats | None
+) -> Floats:
+    """Each lane that is loaded as zero adds (0 - mean)² to the sum."""
+    extra = padding(x.shape[-1]) / x.shape[-1] * x.mean(-1, keepdims=True) ** 2
+    return _divided(x, weight, bias, np.sqrt(_variance(x) + extra + EPSILON))
+
+
+def _padded_row(padding: Padding, x: Floats, weight: Floats | None, bias: Floats | None) -> Floats:
+    padded = np.concatenate([x, np.zeros((*x.shape[:-1], padding(x.shape[-1])))], -1)
+    y = layer_norm(padded, None, None)[..., : x.shape[-1]] * (1 if weight is None else weight)
+    return np.asarray(y if bias is None else y + bias)
+
+
 LAYER_NORM = Operator(
     "layer_norm",
     layer_norm,
@@ -264,6 +301,14 @@ LAYER_NORM = Operator(
         ),
         "ignores `weight`": lambda x, weight, bias: layer_norm(x, None, bias),
         "ignores `bias`": lambda x, weight, bias: layer_norm(x, weight, None),
+        **{
+            f"its {sums} the lanes that pad a row to {size}": partial(mistake, padding)
+            for sums, mistake in (
+                ("variance counts", _padded_variance),
+                ("mean and variance count", _padded_row),
+            )
+            for size, padding in _PADDINGS.items()
+        },
     },
 )
 

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from lanewise.testing.definition.cases import Case, Model
 from lanewise.testing.definition.expected import Expected, Mask, Outputs
-from lanewise.testing.definition.models import predict
+from lanewise.testing.definition.models import FLUSHES, predict, spares_subnormals
 from lanewise.testing.judging.faults import Fault, reproduces, waiver_for
 from lanewise.testing.judging.standard import Standard
 
 _MOST_EVIDENCE = 24
 _MOST_WITNESS_ELEMENTS = 1 << 12
+_MOST_LATE_ELEMENTS = 1 << 16
 
-# A fault on ordinary values spoils every other check too, and must not be blamed on their values.
-_PLAIN_CHECKS = ("sizes", "large", "shapes")
 _MEMORY_CHECKS = ("strides", "in-place", "reuse")
+
+Lengths = dict[tuple[str, int], tuple[list[int], list[int]]]
+"""For an argument and an axis, the lengths in the plain cases that passed, and in the others."""
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Diagnosis:
     cause: Model | None
     checks: list[str]
     waiver: str | None = None
+    witnesses: list[Fault] = field(default_factory=list)
+    """The faults of which a cause must be true."""
+    pattern: str | None = None
+    """The cause, if it was found without a model."""
 
 
 class Evidence:
@@ -39,26 +45,38 @@ class Evidence:
         self._passed: dict[str, tuple[Case, Expected]] = {}
         self._right_outputs: dict[tuple[str, str], tuple[Case, Outputs]] = {}
         self._groups: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
+        self.lengths: Lengths = defaultdict(lambda: ([], []))
 
     def add_pass(self, case: Case, expected: Expected, outputs: Outputs) -> None:
         """Keeps a small case as a witness that may refute a model."""
+        self._add_lengths(case, has_failed=False)
         if case.size > _MOST_WITNESS_ELEMENTS:
             return
         self._right_outputs[settings_of(case), case.check] = case, outputs
         # This witness stands for the outputs by its expected arrays, which a sampler's are not.
-        if _is_plain(case) and not self._standard.definition.is_random:
+        if case.is_plain and not self._standard.definition.is_random:
             self._passed[settings_of(case)] = case, expected
 
     def add_fault(self, check: str, fault: Fault) -> None:
         group = self._groups[check, self._variant(fault), fault.kind, fault.convention]
         if len(group) < _MOST_EVIDENCE:
             group.append(fault)
+        elif group[-1].case.size < fault.case.size <= _MOST_LATE_ELEMENTS:
+            group[-1] = fault  # The first cases are too small to show a pattern.
+        self._add_lengths(fault.case, has_failed=True)
+
+    def _add_lengths(self, case: Case, has_failed: bool) -> None:
+        names = self._standard.definition.argument_names(case.call) if case.is_plain else ()
+        for name, array in zip(names, case.call.arrays, strict=False):
+            for axis in range(-1, -array.ndim - 1, -1):
+                self.lengths[name, axis][has_failed].append(array.shape[axis])
 
     def distinct(self) -> list[Diagnosis]:
         """One diagnosis for each fault, however many checks showed it."""
         found: dict[tuple[object, ...], Diagnosis] = {}
         spoiled: dict[object, Diagnosis] = {}
-        groups = sorted(self._groups.values(), key=lambda group: not _is_plain(group[0].case))
+        # A fault on ordinary values spoils every other check too, and is not due to their values.
+        groups = sorted(self._groups.values(), key=lambda group: not group[0].case.is_plain)
         for faults, cause in zip(groups, self._fewest_causes(groups), strict=True):
             fault = _smallest(faults)
             variant, check = self._variant(fault), fault.case.check
@@ -67,6 +85,8 @@ class Evidence:
             if diagnosis is None:
                 is_mystery = fault.kind == "value" and not (cause or fault.convention)
                 waiver = None if self._peer else waiver_for(self._standard, fault)
+                if waiver == "subnormals" and self._spares_subnormals(faults):
+                    waiver = None
                 # One mistake may show as wrong values here and as a wrong shape there. Faults with
                 # no known cause are taken for one, unless different waivers would excuse them.
                 key: tuple[object, ...] = (fault.kind, fault.convention)
@@ -78,8 +98,10 @@ class Evidence:
                 if is_mystery and check == "distribution":
                     # These samples are made for the statistical tests, so they say the most.
                     diagnosis.fault = fault
-                if is_mystery and _is_plain(fault.case):
+                if is_mystery and fault.case.is_plain:
                     spoiled[variant, fault.kind] = diagnosis
+            if fault.case.is_plain == diagnosis.fault.case.is_plain:
+                diagnosis.witnesses += faults
             if check not in diagnosis.checks:
                 diagnosis.checks.append(check)
         return list(found.values())
@@ -109,16 +131,25 @@ class Evidence:
         for evidence in (faults, alike) if len(alike) < len(faults) else (faults,):
             for model in models:
                 fits = partial(reproduces, model, self._standard, peer=self._peer)
-                if all(map(fits, evidence)) and not self._is_refuted(model, shown.case):
+                if not all(map(fits, evidence)) or self._is_refuted(model, shown.case):
+                    continue
+                if model.name != FLUSHES or not self._spares_subnormals(faults):
                     return model
         return None
+
+    def _spares_subnormals(self, faults: list[Fault]) -> bool:
+        return any(
+            spares_subnormals(self._standard.expect(each.case), each.wrong)
+            for each in faults
+            if each.wrong is not None
+        )
 
     def _is_refuted(self, model: Model, failed: Case) -> bool:
         """Whether a model for a fault on special values would have failed on ordinary ones."""
         if model.everywhere:
             return any(self._contradictions(model, settings_of(failed)))
         witness = self._passed.get(settings_of(failed))
-        if model.partial or witness is None or failed.check in _PLAIN_CHECKS + _MEMORY_CHECKS:
+        if model.partial or witness is None or failed.is_plain or failed.check in _MEMORY_CHECKS:
             return False
         case, expected = witness
         prediction = predict(model, case.call, expected.arrays)
@@ -143,7 +174,3 @@ def settings_of(case: Case) -> str:
 
 def _smallest(faults: list[Fault]) -> Fault:
     return min(faults, key=lambda each: each.case.size)
-
-
-def _is_plain(case: Case) -> bool:
-    return case.check in _PLAIN_CHECKS

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lanewise.peers.base import NoParameter, NotCovered
-from lanewise.testing.definition.cases import Case
-from lanewise.testing.definition.expected import Expected, Refusal
+import numpy as np
+
+from lanewise.peers.base import Array, NoParameter, NotCovered
+from lanewise.testing.definition.cases import Case, with_first
+from lanewise.testing.definition.expected import Expected, Outputs, Refusal, widen
+from lanewise.testing.judging.causes import cause_of
 from lanewise.testing.judging.evidence import Diagnosis, Evidence, settings_of
 from lanewise.testing.judging.faults import Fault, array_names, find_fault, reproduces
 from lanewise.testing.judging.shrink import Shrinker
-from lanewise.testing.judging.standard import Standard
+from lanewise.testing.judging.standard import POINTS_OF_CHECKS, Standard
 from lanewise.testing.reports.report import ReportRow
 from lanewise.testing.running.memory import Edge
 from lanewise.testing.running.sandbox import Died, Hung, Sandbox
-from lanewise.testing.running.trial import Identity, Placement, observe
+from lanewise.testing.running.trial import Identity, Observation, Placement, observe
 
 # How long a call may take, in seconds. Ten times its slowest call so far is added.
 _FIRST_CALL = 20.0
@@ -30,6 +35,9 @@ _MOST_RESTARTS = 4
 _MOST_FINDINGS = 8
 _SHRINKING_SECONDS = 4.0
 _RUN_TWICE_UP_TO = 1 << 14
+_REPEATS = {"user": 1100, "peer": 0, "own": 16}
+# A kernel that runs fewer cases than this, and under a tenth of them all, has shown too little.
+_FEW_CASES = 50
 
 _BEYOND: dict[Edge, str] = {"end": "past the end", "start": "before the start"}
 
@@ -60,6 +68,11 @@ class Examiner:
         self._plainest: tuple[Case, Expected] | None = None
         self._abandoned: set[str] = set()
         self._evidence = Evidence(standard, subject.peer)
+        self._is_users = standard.audience.origin == "user"
+        self._has_repeated_large = False
+        # These count cases by their settings.
+        self._ran: Counter[str] = Counter()
+        self._declined_sizes: Counter[str] = Counter()
 
     def objection(self, case: Case) -> str | None:
         """Why the case will not be run, if that is known already."""
@@ -86,10 +99,40 @@ class Examiner:
             self.row.count(case.check, "not covered", str(error))
             if isinstance(error, NoParameter):
                 self._lacking[settings_of(case)] = str(error)
+            elif not case.may_decline:
+                self._declined_sizes[settings_of(case)] += 1
         else:
+            self._ran[settings_of(case)] += 1
+            if fault is None and not isinstance(expected, Refusal):
+                self._plainest = self._plainest or (case, expected)
+                fault = self._fault_of_state(case)
             self.record(case.check, fault)
-            if fault is None and self._plainest is None and not isinstance(expected, Refusal):
-                self._plainest = case, expected
+
+    def conclude(self) -> None:
+        """Says why the row is no pass, if its cases showed too little."""
+        row, tried = self.row, self.row.tried
+        if row.unjudged or row.cases["wrong"] or not row.checked:
+            return
+        # Options that it never takes are not sizes that it declines.
+        declined = sum(self._declined_sizes[settings] for settings in self._ran)
+        is_thin = row.checked < max(declined, min(_FEW_CASES, row.cases.total() / 10))
+        if tried and 2 * tried.passable_by_blanks > tried.plain_cases:
+            row.unjudged = (
+                f"its tolerance would pass zeros or NaN in {tried.passable_by_blanks:,} "
+                f"of {tried.plain_cases:,} cases of ordinary values"
+            )
+        elif self._is_users and is_thin and "sizes" not in self.standard.waived:
+            row.unjudged = (
+                f"it ran only {row.checked:,} of {row.cases.total():,} cases; say what it is for "
+                "with --fix or --limit, or add --waive sizes"
+            )
+
+    def outputs(self, case: Case, expected: Expected, edge: Edge) -> Outputs | None:
+        run = self._observe(case, expected, Placement(edge))
+        return run.outputs if run and expected.fits(run.outputs) else None
+
+    def restart(self) -> None:
+        self.subject.sandbox.close()
 
     def attempt(self, case: Case) -> Fault | None:
         expected = self.standard.expect(case)
@@ -113,6 +156,9 @@ class Examiner:
         )
         diagnoses = diagnoses[:_MOST_FINDINGS]
         definition = self.standard.definition
+        for diagnosis in diagnoses:
+            if not (diagnosis.cause or self.subject.peer or self._hangs):
+                diagnosis.pattern = cause_of(diagnosis, self, self._evidence.lengths)
         deadline = time.monotonic() + _SHRINKING_SECONDS
         shrunk: dict[object, Diagnosis] = {}
         for left, diagnosis in zip(range(len(diagnoses), 0, -1), diagnoses, strict=True):
@@ -121,6 +167,7 @@ class Examiner:
                 turn = now + (deadline - now) / min(left, 2)
                 shrinker = Shrinker(fault, partial(self._recurs, diagnosis), definition, turn)
                 fault = shrinker.smallest({*fixed, *definition.required})
+                fault = fault if diagnosis.cause else shrinker.mildest()
             fault = self._locate(fault) if fault.kind == "crash" else fault
             diagnosis = replace(diagnosis, fault=fault)
             first = shrunk.setdefault(_essence(fault), diagnosis)
@@ -137,6 +184,8 @@ class Examiner:
             return None
         if fault.kind == "exception" and fault.message[:20] != original.message[:20]:
             return None
+        if cause is None and _gives_no_number(fault) != _gives_no_number(original):
+            return None
         if cause is not None and not reproduces(cause, self.standard, fault, self.subject.peer):
             return None
         return fault
@@ -146,12 +195,7 @@ class Examiner:
         case, expected = crash.case, self.standard.expect(crash.case)
 
         def crashes(placement: Placement) -> bool:
-            self._submit(case, expected, [placement])
-            try:
-                self.subject.sandbox.result()
-            except Died:
-                return True
-            return False
+            return self._observe(case, expected, placement) is None
 
         if self.subject.peer or crashes(Placement("neither")):
             return crash
@@ -164,8 +208,9 @@ class Examiner:
         return crash
 
     def _placements(self, case: Case) -> list[Placement]:
-        if case.check == "reuse":
-            return [Placement("neither"), Placement("neither", reused=True)]
+        if case.check == "reuse" or case.is_repeated:
+            repeats = _REPEATS[self.standard.audience.origin]
+            return [Placement("neither", repeats=repeats), Placement("neither", reused=True)]
         if self.subject.peer:
             return [Placement("neither")]
         if case.size > _RUN_TWICE_UP_TO and self.standard.audience.strides == "dense":
@@ -190,13 +235,14 @@ class Examiner:
         except Died as error:
             self._hangs += isinstance(error, Hung)
             return Fault(case, "hang" if isinstance(error, Hung) else "crash", str(error))
-        for run in runs:
-            if run.not_covered is not None:
-                raise run.not_covered
+        for refusal in filter(None, (run.not_covered for run in runs)):
+            if isinstance(refusal, NoParameter) or not self._takes_other_values(case, expected):
+                raise refusal
+            return Fault(case, "declined", f"declined these values, but not their shape: {refusal}")
         fault = find_fault(self.standard, case, expected, runs, self.subject.peer)
         if fault is not None and fault.kind == "exception":
             self._restart_if_broken()
-            if case.may_decline:
+            if case.may_decline and not self._takes_other_values(case, expected):
                 feature = case.may_decline[-1]
                 self._declined[feature] = f"{feature}, for which it {fault.message}"
                 raise NotCovered(self._declined[feature])
@@ -206,7 +252,59 @@ class Examiner:
             self.row.tried.add(case.call, self.standard.definition.argument_names(case.call))
             if expected.fits(runs[0].outputs):
                 self.row.tried.note(expected.deviation(runs[0].outputs))
+            if case.is_plain and fault is None and not self.standard.definition.is_random:
+                self._note_blanks(case, expected, runs[0].outputs)
         return fault
+
+    def _note_blanks(self, case: Case, expected: Expected, outputs: Outputs) -> None:
+        assert self.row.tried is not None
+        self.row.tried.plain_cases += 1
+        if self.standard.passes_blanks(case.call, expected):
+            self.row.tried.passable_by_blanks += 1
+            # A long sum in 16 bits may really overflow, and so give zeros.
+            is_telling = outputs[0].itemsize > 2 and np.count_nonzero(expected.arrays[0]) >= 16
+            if is_telling and not np.nan_to_num(widen(outputs[0])).any():
+                shape = case.call.arrays[0].shape
+                self.row.unjudged = f"its tolerance passes the zeros or NaN that it gave at {shape}"
+
+    def _takes_other_values(self, case: Case, expected: Expected) -> bool:
+        """Whether a call that it declined is taken with other values in the same arrays."""
+        excuses = POINTS_OF_CHECKS.get(case.check, ())
+        is_excused = isinstance(expected, Refusal) or set(excuses) & set(self.standard.waived)
+        if is_excused or not self._is_users:
+            return False
+        arrays = case.call.arrays
+        choices = [tuple(map(np.ones_like, arrays))]
+        taken = self._plainest[0].call.arrays if self._plainest else ()
+        if [x.dtype for x in taken] == [x.dtype for x in arrays] and all(x.size for x in taken):
+            choices.append(tuple(map(np.resize, taken, [x.shape for x in arrays])))
+        twins = (replace(case, call=replace(case.call, arrays=each)) for each in choices)
+        runs = (self._observe(twin, expected, Placement("neither")) for twin in twins)
+        return any(run and not (run.not_covered or run.raised) for run in runs)
+
+    def _fault_of_state(self, passed: Case) -> Fault | None:
+        """Tries to mislead a kernel that remembers its calls, with small arrays and large ones."""
+        is_first_large = passed.check == "large" and not self._has_repeated_large
+        if not self._is_users or not (passed.check == "reuse" or is_first_large):
+            return None
+        self._has_repeated_large |= is_first_large
+        cases = [replace(passed, is_repeated=True)] if is_first_large else []
+        for x in _nearly_the_same(passed.call.arrays[0]):
+            cases.append(replace(passed, call=with_first(passed.call, x)))
+        for case in cases:
+            with suppress(ValueError, NotCovered):
+                if fault := self.attempt(case):
+                    return fault
+        return None
+
+    def _observe(self, case: Case, expected: Expected, placement: Placement) -> Observation | None:
+        """One run, or None if the process did not live through it."""
+        self._submit(case, expected, [placement])
+        try:
+            run: Observation = self.subject.sandbox.result()[0]
+        except Died:
+            return None
+        return run
 
     def _restart_if_broken(self) -> None:
         """An error may leave a process unusable, as CUDA's do, and later cases are not to blame.
@@ -215,14 +313,27 @@ class Examiner:
         """
         if self._plainest is None:
             return
-        self._submit(*self._plainest, [Placement("neither")])
-        try:
-            (run,) = self.subject.sandbox.result()
-        except Died:
-            return
-        if find_fault(self.standard, *self._plainest, [run], self.subject.peer) is not None:
-            self.subject.sandbox.close()
+        run = self._observe(*self._plainest, Placement("neither"))
+        if run and find_fault(self.standard, *self._plainest, [run], self.subject.peer):
+            self.restart()
             self._restarts += 1
+
+
+def _nearly_the_same(x: Array) -> Iterator[Array]:
+    """Copies that a fingerprint, such as a sum or a few samples, would take for the array."""
+    if x.size > 1:
+        places = [int(np.argmin(widen(x))), int(np.argmax(widen(x)))]
+        for sources in (places[::-1], places[:1] * 2):
+            twin = x.copy()
+            twin.flat[places] = x.flat[sources]
+            yield twin
+
+
+def _gives_no_number(fault: Fault) -> bool:
+    """NaN in place of a number is another fault than a wrong number is."""
+    if fault.wrong is None or not fault.outputs:
+        return False
+    return not np.isfinite(widen(fault.outputs[0])[fault.wrong]).all()
 
 
 def _essence(fault: Fault) -> object:

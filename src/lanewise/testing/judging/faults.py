@@ -18,7 +18,7 @@ from lanewise.testing.definition.expected import (
     widen,
 )
 from lanewise.testing.definition.models import predict
-from lanewise.testing.judging.standard import POINTS, Standard
+from lanewise.testing.judging.standard import POINTS, POINTS_OF_CHECKS, Standard
 from lanewise.testing.running.trial import Observation
 
 
@@ -43,7 +43,7 @@ def array_names(standard: Standard, case: Case) -> tuple[str, ...]:
 def find_fault(
     standard: Standard, case: Case, expected: Expected, runs: list[Observation], peer: str | None
 ) -> Fault | None:
-    for run in runs:
+    for run in [each for first in runs for each in (first, *first.repeats)]:
         if fault := _misconduct(standard, case, expected, run):
             return fault
         if isinstance(expected, Refusal):
@@ -60,12 +60,15 @@ def find_fault(
         kind, message = "value", expected.summary(wrong)
         if run.placement.reused:
             kind, message = "stale", f"{count} outputs are wrong for new data at an old address"
+        elif run.is_repeat:
+            kind = "state"
+            message = f"{count} outputs are wrong when the same call is made again and again"
         elif not difference.convention and all(
             _is_poison(each, case, expected, wrong) for each in runs
         ):
             kind, message = "unwritten", f"{count} outputs were never written"
         want, got = expected.contrast(run.outputs, position)
-        outputs = run.outputs if kind == "value" else ()
+        outputs = run.outputs if kind in ("value", "unwritten") else ()
         return Fault(
             case, kind, message, difference.convention, position, want, got, outputs, wrong
         )
@@ -75,7 +78,7 @@ def find_fault(
 def reproduces(model: Model, standard: Standard, fault: Fault, peer: str | None) -> bool:
     """Whether a kernel with the model's mistake would have given these outputs."""
     call, outputs = fault.case.call, fault.outputs
-    prediction = predict(model, call, outputs) if outputs else None
+    prediction = predict(model, call, outputs) if outputs and fault.kind != "unwritten" else None
     if prediction is None:
         return False
     if fault.wrong is not None and (prediction.missed(outputs) & fault.wrong).any():
@@ -92,6 +95,8 @@ def waiver_for(standard: Standard, fault: Fault) -> str | None:
         return None
     if fault.case.check == "invalid":
         return "invalid"
+    if fault.kind == "declined":
+        return next(iter(POINTS_OF_CHECKS.get(fault.case.check, ())), None)
     if "strides" in fault.case.may_decline:
         return "strides"
     expected = standard.expect(fault.case)

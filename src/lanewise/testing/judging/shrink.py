@@ -7,11 +7,17 @@ from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from lanewise.peers.base import Call
+import numpy as np
+
+from lanewise.formats import format_of
+from lanewise.peers.base import Array, Call
 from lanewise.testing.definition.cases import DENSE, Case, Definition
+from lanewise.testing.definition.expected import widen
 from lanewise.testing.judging.faults import Fault
 
 _PLAINER_VALUE_ATTEMPTS = 48
+# This many halvings of the range of exponents leave four significant digits.
+_HALVINGS = 24
 
 
 class Shrinker:
@@ -43,6 +49,29 @@ class Shrinker:
             self._fill_with_ones(number)
         return self._fault
 
+    def mildest(self) -> Fault:
+        """Moves the largest and the smallest magnitudes as near to 1 as the fault allows."""
+        for number, array in enumerate(self._call.arrays):
+            sizes = np.abs(widen(array))
+            sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+            if format_of(array.dtype).kind == "float" and sizes.size:
+                for extreme in sizes.max(initial=1), sizes.min(initial=1):
+                    if abs(np.log2(extreme)) > 3:
+                        self._soften(number, float(np.log2(extreme)))
+        return self._fault
+
+    def _soften(self, number: int, failing: float) -> None:
+        """Bisects between an exponent at which it fails and 0."""
+        original, passing = self._call.arrays[number], 0.0
+        x, limit = widen(original), np.minimum if failing > 0 else np.maximum
+        for _ in range(_HALVINGS):
+            middle = (failing + passing) / 2
+            limited = np.copysign(limit(np.abs(x), 2**middle), x).astype(original.dtype)
+            if self._accepts_array(number, np.where(np.isfinite(x) & (x != 0), limited, original)):
+                failing = middle
+            else:
+                passing = middle
+
     @property
     def _call(self) -> Call:
         return self._fault.case.call
@@ -73,14 +102,18 @@ class Shrinker:
             if not spans:
                 return
             start, stop = spans.popleft()
-            arrays = list(self._call.arrays)
-            arrays[number] = arrays[number].copy()
-            arrays[number].reshape(-1)[start:stop] = 1
-            if arrays[number].tobytes() == self._call.arrays[number].tobytes():
+            array = self._call.arrays[number].copy()
+            array.reshape(-1)[start:stop] = 1
+            if array.tobytes() == self._call.arrays[number].tobytes():
                 continue
-            if not self._accepts_call(replace(self._call, arrays=tuple(arrays))):
+            if not self._accepts_array(number, array):
                 middle = (start + stop) // 2
                 spans.extend([(start, middle), (middle, stop)] if middle > start else [])
+
+    def _accepts_array(self, number: int, array: Array) -> bool:
+        arrays = list(self._call.arrays)
+        arrays[number] = array
+        return self._accepts_call(replace(self._call, arrays=tuple(arrays)))
 
     def _accepts_call(self, call: Call) -> bool:
         return self._accepts(replace(self._fault.case, call=call))

@@ -24,14 +24,21 @@ from lanewise.testing.definition.models import FLUSHES, models_of, predict
 from lanewise.testing.definition.values import flushed
 
 POINTS = ("nan", "signed-zero", "subnormals", "out-of-range", "overflow", "invalid", "strides")
-WAIVERS = (*POINTS, "ulp=N", "rates-above=R")
+POINTS_OF_CHECKS = {
+    "nan": ("nan", "out-of-range"),
+    "subnormals": ("subnormals",),
+    "range": ("overflow", "out-of-range"),
+    "infinity": ("overflow", "out-of-range"),
+}
+"""The waivers that let a kernel decline the values of a check."""
+WAIVERS = (*POINTS, "sizes", "ulp=N", "rates-above=R")
 _WITH_NUMBER = re.compile(r"ulps?=\d{1,18}|rates-above=[1-9][\d]*(\.\d*)?(e\+?\d{1,2})?")
 
 
 def parse_waivers(texts: Iterable[str]) -> tuple[str, ...]:
     points = [re.sub(r"[_ ]", "-", p.strip().lower()) for text in texts for p in text.split(",")]
     for point in points:
-        if point not in POINTS and not _WITH_NUMBER.fullmatch(point):
+        if point not in (*POINTS, "sizes") and not _WITH_NUMBER.fullmatch(point):
             raise ValueError(f"cannot waive {point!r}; choose from {', '.join(WAIVERS)}")
     return tuple(dict.fromkeys(points))
 
@@ -105,6 +112,15 @@ class Standard:
             return Difference(np.asarray(unexplained))
         return Difference(np.asarray(missed), explanations[0])
 
+    def passes_blanks(self, call: Call, expected: Expected) -> bool:
+        """Whether a result of nothing but zeros, or of NaN, would pass for one that is neither."""
+        first = expected.arrays[0]
+        if not np.any(np.isfinite(widen(first)) & (first != 0)):
+            return False
+        fillers = (0, np.nan) if format_of(first.dtype).kind == "float" else (0,)
+        blanks = ((np.full_like(first, filler), *expected.arrays[1:]) for filler in fillers)
+        return any(self.compare(call, expected, blank, None) is None for blank in blanks)
+
     def _excused(self, trait: str, call: Call, expected: Expected, actual: Outputs) -> Mask:
         if (by_family := self.definition.excused(trait, expected, actual)) is not None:
             return by_family
@@ -122,7 +138,7 @@ class Standard:
             limit = np.uint64(trait.partition("=")[2])
             near = np.all([steps_apart(*pair) <= limit for pair in pairs], axis=0)
             excused |= near & ~Expected((got, *expected.arrays[1:])).missed(actual)
-        elif trait not in POINTS and "=" not in trait:
+        elif trait not in WAIVERS and "=" not in trait:
             excused |= self._follows(trait, call, actual)
         return np.asarray(excused)
 

@@ -96,6 +96,9 @@ class Tried:
     highest: float | None = None
     """The range of the finite values of the first argument."""
     worst: Deviation | None = None
+    plain_cases: int = 0
+    passable_by_blanks: int = 0
+    """How many cases of ordinary values passed, and in how many zeros or NaN would have too."""
 
     def add(self, call: Call, names: Sequence[str]) -> None:
         shapes = {name: array.shape for name, array in zip(names, call.arrays, strict=False)}
@@ -167,6 +170,8 @@ class Report:
     waived: tuple[str, ...] = ()
     like: str | None = None
     require_all: bool = False
+    may_skip: bool = False
+    """Whether the implementations were all that there are, so that some need not run here."""
     sampled: bool = False
     """Whether the seed picked among the types, windows and options."""
     versions: dict[str, str] = field(default_factory=dict)
@@ -184,7 +189,10 @@ class Report:
         cases = self.cases
         if cases.total() == cases["not covered"]:
             return 2
-        return int(cases["wrong"] > 0 or (self.require_all and cases["not covered"] > 0))
+        if cases["wrong"] or (self.require_all and cases["not covered"]):
+            return 1
+        is_partial = any(row.unjudged for row in self.rows) or (self.skipped and not self.may_skip)
+        return 2 if is_partial else 0
 
     def conclusion(self) -> str | None:
         """Its last lines, if the counts of cases do not say how it came out."""

@@ -19,7 +19,7 @@ _SPECIAL_VALUES = ("zeros", "subnormals", "infinity", "nan")
 
 Others = list[tuple[ReportRow, Finding]]
 
-NO_MODEL = "unknown: no model of a known mistake gives these outputs"
+NO_MODEL = "unknown: no known mistake or pattern fits these outputs"
 
 
 def render(report: Report) -> str:
@@ -50,7 +50,7 @@ def total(report: Report) -> str:
     if conclusion := report.conclusion():
         return conclusion
     cases = report.cases
-    if report.status == 2:
+    if cases.total() == cases["not covered"]:
         return f"Nothing was checked: {cases['not covered']:,} cases not covered."
     counts = (
         f"{cases['pass']:,} cases passed, {cases['wrong']:,} wrong",
@@ -58,7 +58,7 @@ def total(report: Report) -> str:
         f"{cases['not covered']:,} not covered",
     )
     skipped = f"; {len(report.skipped)} skipped" if report.skipped else ""
-    return f"{'FAILED' if report.status else 'OK'}: {', '.join(counts)}{skipped}."
+    return f"{('OK', 'FAILED', 'NOT JUDGED')[report.status]}: {', '.join(counts)}{skipped}."
 
 
 def facts(finding: Finding, others: Others) -> Iterator[tuple[str, str]]:
@@ -107,6 +107,9 @@ def trials(report: Report) -> Iterator[tuple[ReportRow, list[tuple[str, str]]]]:
         if tried.tolerance is not None:
             lines.append(("tolerance", printable(tried.tolerance)))
             lines.append(("worst error", _worst(tried.worst)))
+        if tried.passable_by_blanks:
+            counts = f"{tried.passable_by_blanks:,} of {tried.plain_cases:,}"
+            lines.append(("too loose", f"zeros would pass in {counts} cases of ordinary values"))
         yield row, lines
 
 
@@ -224,6 +227,9 @@ def _gaps(report: Report) -> Iterator[str]:
 
 
 def omissions(report: Report) -> Iterator[str]:
+    for row in report.rows:
+        if row.unjudged and row.verdict != "wrong":
+            yield printable(f"could not judge {row.implementation} on {row.dtype}: {row.unjudged}")
     if report.sampled:
         yield "The seed picked among the windows, options and layouts; `--dtype all` runs them all."
     for name, reason in report.skipped.items():

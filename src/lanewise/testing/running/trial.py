@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.peers.base import Implementation, NotAnArray, NotCovered, WroteOutside
+from lanewise.peers.base import Call, Implementation, NotAnArray, NotCovered, WroteOutside
 from lanewise.peers.c_abi import Symbol
 from lanewise.peers.emulated import Emulated
 from lanewise.peers.function import UserFunction
@@ -23,6 +24,9 @@ Blank = tuple[tuple[int, ...], np.dtype[Any]]
 
 # The gaps between rows differ, so that a kernel that mixes up the two row strides is caught.
 _SOURCE_GAP, _OUT_GAP = 3, 8
+# A call is repeated the least number of times whatever it takes, and then while there is time.
+_LEAST_REPEATS, _REPEATING_SECONDS = 5, 0.25
+_MOST_DISTINCT_RESULTS = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Placement:
     """The one array, counting inputs then outputs, that touches a guard page."""
     reused: bool = False
     """The same arrays first go through a call holding other data."""
+    repeats: int = 0
+    """How many more times, at most, the very same call is made."""
 
     @property
     def poison(self) -> int:
@@ -67,6 +73,9 @@ class Observation:
     """The inputs that it modified."""
     strays: dict[int, int] = field(default_factory=dict)
     """For each array that it wrote beside, the offset in bytes."""
+    repeats: list[Observation] = field(default_factory=list)
+    """The repeats of the call that gave other outputs than any before."""
+    is_repeat: bool = False
 
 
 def identify(implementation: Implementation) -> Identity:
@@ -129,8 +138,8 @@ def _run(
         result = implementation(call)
         if before is not None and earlier.tobytes() != before:
             seen.misreturned = "overwrote the result that it had returned from the call before"
-        returned = result if isinstance(result, tuple) else (result,)
-        seen.outputs = tuple(map(Guarded.read, outs) if outs else map(_detach, returned))
+        seen.outputs = _outputs(result, outs)
+        _repeat(implementation, call, outs, seen)
     except NotCovered as error:
         # The copy drops the cause. If tblib is installed it would pickle the cause too, and the
         # parent would have to import the peer to read it.
@@ -149,6 +158,29 @@ def _run(
         if (offset := buffer.retire()) is not None:
             seen.strays[number] = offset
     return seen
+
+
+def _outputs(result: Any, outs: list[Guarded]) -> Outputs:
+    returned = result if isinstance(result, tuple) else (result,)
+    return tuple(map(Guarded.read, outs) if outs else map(_detach, returned))
+
+
+def _repeat(
+    implementation: Implementation, call: Call, outs: list[Guarded], seen: Observation
+) -> None:
+    known = [[array.tobytes() for array in seen.outputs]]
+    deadline = time.monotonic() + _REPEATING_SECONDS
+    for count in range(seen.placement.repeats):
+        if count >= _LEAST_REPEATS and time.monotonic() > deadline:
+            return
+        for buffer in outs:
+            buffer.poison()
+        outputs = _outputs(implementation(call), outs)
+        if (data := [array.tobytes() for array in outputs]) not in known:
+            # A sampler's results are all distinct, so the latest takes the last place.
+            del seen.repeats[_MOST_DISTINCT_RESULTS - 1 :], known[_MOST_DISTINCT_RESULTS:]
+            seen.repeats.append(Observation(seen.placement, outputs, is_repeat=True))
+            known.append(data)
 
 
 def _place(

@@ -1,0 +1,306 @@
+"""Causes that the wrong outputs show by themselves: where they lie, and what they hold.
+
+Each function takes several failures of one kernel, and gives words only if they are true of all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from lanewise.peers.base import Array
+from lanewise.testing.definition.cases import Case
+from lanewise.testing.definition.expected import Mask, widen
+
+TILES = tuple(2**power for power in range(1, 13))
+
+# A pattern must be less likely than this to come about by chance.
+_CHANCE = 1e-4
+# A fit must leave less than this share of the error.
+_LEFT_OVER = 0.02
+_ENOUGH = 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first output of a case that was wrong."""
+
+    case: Case
+    want: Array
+    got: Array
+    wrong: Mask
+
+    @property
+    def x(self) -> Array:
+        return widen(self.case.call.arrays[0])
+
+    def finite(self) -> tuple[Array, Array]:
+        """The right and the actual outputs, wherever the right one is a number."""
+        is_number = np.isfinite(self.want)
+        return self.want[is_number], self.got[is_number]
+
+
+Failures = Sequence[Failure]
+
+
+def rms(x: Array) -> float:
+    peak = float(np.abs(x).max(initial=0))
+    return peak * math.sqrt(np.square(x / peak).mean()) if 0 < peak < np.inf else peak
+
+
+def by_value(failures: Failures) -> str | None:
+    """A simple relation between the actual outputs and the right ones."""
+    if sum(each.want.size for each in failures) < _ENOUGH:
+        return None
+    for relation in (_unchanged, _constant, _dropped_nan, _scaled, _offset, _moved):
+        if words := relation(failures):
+            return words
+    return None
+
+
+def _unchanged(failures: Failures) -> str | None:
+    is_input = all(np.array_equal(each.x, each.got, equal_nan=True) for each in failures)
+    # A function such as ReLU leaves many inputs as they are, so few wrong ones show nothing.
+    is_telling = all(each.wrong.mean() > 0.25 for each in failures)
+    return "returns its input unchanged" if is_input and is_telling else None
+
+
+def _constant(failures: Failures) -> str | None:
+    got = np.unique(np.concatenate([each.got.ravel() for each in failures]))
+    is_telling = max(np.unique(each.want).size for each in failures) >= _ENOUGH
+    return f"gives {got[0]:z.6g} for every output" if got.size == 1 and is_telling else None
+
+
+def _dropped_nan(failures: Failures) -> str | None:
+    def drops(each: Failure) -> bool:
+        has_nan = any(np.isnan(widen(array)).any() for array in each.case.call.arrays)
+        return has_nan and bool(np.isnan(each.want[each.wrong]).all())
+
+    return (
+        "drops NaN: it gives a number where the answer is NaN"
+        if all(map(drops, failures))
+        else None
+    )
+
+
+def _fitted(failures: Failures, basis: Callable[[Array], Array]) -> list[float] | None:
+    """For each failure, the multiple of `basis(want)` that is all of its error."""
+    multiples = []
+    for each in failures:
+        want, got = each.finite()
+        error, direction = got - want, basis(want)
+        if not (np.isfinite(error).all() and (size := rms(direction))):
+            return None
+        multiple = float((error * (direction / size)).mean()) / size
+        if not rms(error - multiple * direction) < _LEFT_OVER * rms(error):
+            return None
+        multiples.append(multiple)
+    # One number fits any lone output, so those must agree on it.
+    is_varied = any(np.unique(each.want).size >= _ENOUGH for each in failures)
+    return multiples if is_varied or (len(multiples) > 2 and _agree(multiples)) else None
+
+
+def _agree(numbers: Sequence[float]) -> bool:
+    return bool(np.ptp(numbers) <= _LEFT_OVER * abs(numbers[0]))
+
+
+def _scaled(failures: Failures) -> str | None:
+    if (excesses := _fitted(failures, lambda want: want)) is None:
+        return None
+    digits = 3 + max(0, -math.floor(math.log10(abs(excesses[-1]))))
+    factor = f"{1 + excesses[-1]:.{digits}g}"
+    if not _agree(excesses):
+        shape = failures[-1].case.call.arrays[0].shape
+        return f"is off by a factor that varies between calls, such as {factor} at shape {shape}"
+    return "gives the wrong sign" if factor == "-1" else f"is off by a constant factor of {factor}"
+
+
+def _offset(failures: Failures) -> str | None:
+    offsets = _fitted(failures, np.ones_like)
+    return (
+        f"is off by a constant offset of {offsets[-1]:.3g}" if offsets and _agree(offsets) else None
+    )
+
+
+def _moved(failures: Failures) -> str | None:
+    telling = [each for each in failures if np.unique(each.want).size >= _ENOUGH]
+    found = [
+        [words for words, want, got in _moves(each.want, each.got) if _is_match(each, want, got)]
+        for each in telling
+    ]
+    return next((words for words in (found or [[]])[-1] if all(words in f for f in found)), None)
+
+
+def _is_match(failure: Failure, want: Array, got: Array) -> bool:
+    is_whole = 2 * want.size >= failure.want.size
+    return is_whole and rms(got - want) < _LEFT_OVER * rms(failure.got - failure.want)
+
+
+def _moves(want: Array, got: Array) -> Iterator[tuple[str, Array, Array]]:
+    """Ways to misplace right values, each with the two arrays that would then be equal."""
+    for axis in range(-1, -want.ndim - 1, -1):
+        left, right = np.moveaxis(want, axis, 0), np.moveaxis(got, axis, 0)
+        yield f"gives its output reversed along axis {axis}", left[::-1], right
+        for step in (1, 2, 3, 4):
+            words = f"gives its output shifted by {{}} along axis {axis}"
+            yield words.format(step), left[:-step], right[step:]
+            yield words.format(-step), left[step:], right[:-step]
+    for one, other in combinations(range(-want.ndim, 0), 2):
+        words = f"gives its output transposed in axes {one} and {other}"
+        yield words, want.swapaxes(one, other).ravel(), got.ravel()
+    # Sorted draws of one distribution are alike anyway, so these must match far more closely.
+    ordered = np.sort(want, None), np.sort(got, None)
+    if rms(ordered[0] - ordered[1]) < 1e-5 * rms(want - got):
+        yield "gives the right values in the wrong places", *ordered
+
+
+def by_place(failures: Failures) -> str | None:
+    """The part of the output to which the wrong values are confined."""
+    masks = [each.wrong for each in failures]
+    rank = min(mask.ndim for mask in masks)
+    lines = {
+        f"along axis {axis}": [_projected(mask, axis) for mask in masks]
+        for axis in range(-1, -rank - 1, -1)
+    }
+    if rank > 1:
+        lines["of the flat output"] = [mask.ravel() for mask in masks]
+    for pattern in (_tail, _ends, _beyond, _lane):
+        if found := [(where, words) for where, each in lines.items() if (words := pattern(each))]:
+            axes = [where for where, _ in found if "axis" in where]
+            # The end of the flat output lies in a corner too.
+            is_flat_end = all(mask.ravel()[np.argmax(mask) :].all() for mask in masks)
+            if pattern is _tail and len(axes) > 1 and not is_flat_end:
+                return f"in the corner tile, the tail {' and '.join(axes)}"
+            where, words = found[-1 if pattern is _tail and is_flat_end else 0]
+            return words.format(where)
+        if pattern is _tail and rank > 1 and (words := _edges(masks, rank)):
+            return words
+    return None
+
+
+def _projected(mask: Mask, axis: int) -> Mask:
+    return np.asarray(np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1).any(1))
+
+
+def _is_confined(masks: Sequence[Mask], regions: Sequence[Mask]) -> bool:
+    """Whether the wrong places all lie in the regions, and would hardly do so by chance."""
+    pairs = list(zip(masks, regions, strict=True))
+    if any((mask & ~region).any() for mask, region in pairs):
+        return False
+    surprise = sum(np.count_nonzero(mask) * math.log(region.mean()) for mask, region in pairs)
+    return bool(surprise < math.log(_CHANCE))
+
+
+def _past_whole_tiles(length: int, tile: int) -> Mask:
+    return np.arange(length) >= length // tile * tile
+
+
+def _border(length: int, width: int) -> Mask:
+    return np.asarray(np.minimum(np.arange(length), np.arange(length)[::-1]) < width)
+
+
+def _tail(lines: Sequence[Mask]) -> str | None:
+    for tile in TILES:
+        if _is_confined(lines, [_past_whole_tiles(line.size, tile) for line in lines]):
+            return f"in the tail {{}}, after the last whole tile of {tile}"
+    return None
+
+
+def _ends(lines: Sequence[Mask]) -> str | None:
+    for count in (1, 2, 3, 4, 8, 16, 32, 64, 128):
+        firsts = [np.arange(line.size) < count for line in lines]
+        lasts = [first[::-1] for first in firsts]
+        both = [_border(line.size, count) for line in lines]
+        for which, regions in (("last", lasts), ("first", firsts), ("first and last", both)):
+            is_narrow = any(4 * region.sum() <= region.size for region in regions)
+            if is_narrow and _is_confined(lines, regions):
+                return f"in the {which} {f'{count} places' if count > 1 else 'place'} {{}}"
+    return None
+
+
+def _beyond(lines: Sequence[Mask]) -> str | None:
+    start = min(int(np.argmax(line)) for line in lines)
+    is_most = all(line[start:].mean() > 0.5 for line in lines)
+    if start and is_most and _is_confined(lines, [np.arange(x.size) >= start for x in lines]):
+        return f"after the first {f'{start:,} places' if start > 1 else 'place'} {{}}"
+    return None
+
+
+def _lane(lines: Sequence[Mask]) -> str | None:
+    for tile in reversed(TILES):
+        lane = int(np.argmax(lines[0])) % tile
+        is_periodic = any(np.count_nonzero(line) > 1 for line in lines)
+        if is_periodic and _is_confined(lines, [np.arange(x.size) % tile == lane for x in lines]):
+            return f"in place {lane} of each tile of {tile} {{}}"
+    return None
+
+
+def _edges(masks: Sequence[Mask], rank: int) -> str | None:
+    """The partial tiles of two axes together, or the border that padding touches."""
+
+    def framed(mask: Mask, axes: Sequence[int], edge: Callable[[int], Mask]) -> Mask:
+        region = np.zeros(mask.shape, bool)
+        for axis in axes:
+            np.moveaxis(region, axis, 0)[edge(mask.shape[axis])] = True
+        return region
+
+    def needs(axes: Sequence[int], edge: Callable[[int], Mask]) -> bool:
+        regions = [framed(mask, axes, edge) for mask in masks]
+        fewer = [
+            [framed(mask, rest, edge) for mask in masks]
+            for rest in combinations(axes, len(axes) - 1)
+        ]
+        # One wrong row or column is a single accident, so the region must be mostly wrong.
+        is_filled = sum(map(np.count_nonzero, masks)) > sum(map(np.count_nonzero, regions)) / 4
+        is_least = not any(_is_confined(masks, each) for each in fewer)
+        return is_filled and is_least and _is_confined(masks, regions)
+
+    for count in (2, 3):
+        for axes in combinations(range(-1, -rank - 1, -1), count):
+            names = " and ".join(map(str, reversed(axes)))
+            for width in (1, 2, 3):
+                if needs(axes, partial(_border, width=width)):
+                    return f"on the border of axes {names}, {width} deep, as with wrong padding"
+            for tile in TILES[:8]:
+                if needs(axes, partial(_past_whole_tiles, tile=tile)):
+                    return f"in the edge tiles of axes {names}, after the last whole tile of {tile}"
+    return None
+
+
+def by_input(failures: Failures, name: str) -> str | None:
+    """For an elementwise operator, the interval of inputs in which the wrong outputs lie."""
+    if any(each.x.shape != each.wrong.shape for each in failures):
+        return None
+    x = np.concatenate([each.x.ravel() for each in failures])
+    wrong = np.concatenate([each.wrong.ravel() for each in failures])
+    for label, values in ((name, x), (f"|{name}|", np.abs(x))):
+        low, high = values[wrong].min(), values[wrong].max()
+        inside = (values >= low) & (values <= high)
+        if wrong[inside].mean() > 0.9 and min(wrong.sum(), (~inside).sum()) >= 2 * _ENOUGH:
+            others = values[~inside & np.isfinite(values)]
+            below, above = others[others < low], others[others > high]
+            limits = [f"above {below.max():.6g}"] if below.size else []
+            limits += [f"below {above.min():.6g}"] if above.size else []
+            return f"where {label} is {' and '.join(limits)}" if limits else None
+    return None
+
+
+def by_length(passed: Sequence[int], failed: Sequence[int]) -> str | None:
+    """What sets the lengths of one axis in the failing cases apart from those in the others."""
+    right, wrong = np.unique(passed), np.unique(failed)
+    if min(right.size, wrong.size) < 2:
+        return None
+    if wrong.min() > right.max() and right.size + wrong.size >= _ENOUGH:
+        return f"is over {right.max():,}"
+    for tile in TILES:
+        # A kernel may treat a row shorter than one tile apart.
+        ragged = [int(np.sum((each % tile > 0) & (each > tile))) for each in (right, wrong)]
+        is_mostly_wrong = ragged[1] >= max(3, 4 * ragged[0])
+        if (wrong % tile).all() and np.count_nonzero(right % tile == 0) > 1 and is_mostly_wrong:
+            return f"is not a multiple of {tile}, so it mishandles the tail"
+    return None
