@@ -34,6 +34,16 @@ def test_only_a_large_and_significant_slowdown_fails(command, times, options, ve
     assert finished.status == (verdict == "slower")
 
 
+def test_a_row_that_has_vanished_fails_unless_it_is_filtered_out(command):
+    records = [{"name": name, "real_time": 9, "time_unit": "ns"} for name in ("row", "other")]
+    Path("old.json").write_text(json.dumps({"benchmarks": records}))
+    save("new.json", [9])
+    finished = command("compare", "old.json", "new.json")
+    assert (finished.status, finished.out.endswith("1 same, 1 missing.\n")) == (1, True)
+    assert command("compare", "old.json", "new.json", "--filter", "row").status == 0
+    assert command("compare", "new.json", "old.json").status == 0
+
+
 def test_time_units_are_converted(command):
     save("old.json", STEADY)
     save("new.json", [time / 1000 for time in STEADY], time_unit="us")

@@ -89,7 +89,7 @@ def test_a_product_that_scales_its_old_output_by_zero_is_caught():
             out[...] = a @ b + 0 * out
         return out
 
-    assert_caught(judge("matmul", product, only="shapes"), "value", "nan")
+    assert_caught(judge("matmul", product, only="shapes"), "value", "old contents")
 
 
 def test_a_result_that_the_next_call_overwrites_is_caught():

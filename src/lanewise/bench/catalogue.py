@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lanewise.bench.fused import FusedBenchmark, PipelinesBenchmark
+from lanewise.bench.results import row_filter
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Reduce, Sample, Window
 from lanewise.kernels.layout import Layout
@@ -18,7 +18,7 @@ from lanewise.ops.declaration import Declaration
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers import Choice
 from lanewise.peers.base import Call
-from lanewise.peers.loading import fused_function
+from lanewise.peers.loading import fused_function, registered_name, resolve
 from lanewise.testing.definition.benchmark import (
     CACHED,
     LARGE,
@@ -29,6 +29,8 @@ from lanewise.testing.definition.benchmark import (
     Shape,
     draw,
 )
+from lanewise.testing.described.operator import Operator
+from lanewise.testing.described.ready import READY_MADE
 from lanewise.testing.families import DEFINITIONS
 
 _IMAGE, _BATCH_OF_IMAGES = (1, 64, 112, 112), (64, 64, 112, 112)
@@ -109,6 +111,32 @@ def is_fused_row(operator: str) -> bool:
     return operator == "fuse" or fused_function(operator) is not None
 
 
+CHOICES = ", ".join([*FAMILY_BENCHMARKS, "fuse", *READY_MADE])
+
+
+def benchmarks_named(
+    operators: Sequence[str], fixed: Mapping[str, Any], full: bool
+) -> dict[str, Benchmark]:
+    if not operators:
+        # The peers take a minute to compile the fused rows, so a short run leaves them out.
+        return FAMILY_BENCHMARKS | ({"fuse": benchmark_of("fuse")} if full else {})
+    benchmarks = (_named(text, fixed) for text in operators)
+    return {benchmark.operator: benchmark for benchmark in benchmarks}
+
+
+def _named(text: str, fixed: Mapping[str, Any]) -> Benchmark:
+    if text in FAMILY_BENCHMARKS or is_fused_row(text):
+        return benchmark_of(text, fixed)
+    found = resolve(text) if ":" in text else READY_MADE.get(text)
+    if isinstance(found, Operator):
+        return found.benchmark()
+    if found is None and text not in OPERATORS:
+        raise ValueError(
+            f"{text!r} is not an operator; choose from {CHOICES}, or give file.py:name"
+        )
+    return benchmark_of(registered_name(text, found) if found else text, fixed)
+
+
 def benchmark_of(operator: str, fixed: Mapping[str, Any] | None = None) -> Benchmark:
     """`fixed` supplies the options that an operator with no family cannot do without."""
     if operator == "fuse":
@@ -134,10 +162,7 @@ def select(
 ) -> list[Row]:
     """The rows to run. `dtype`, `shape` and `fixed` replace what each row has."""
     fixed = fixed or {}
-    try:
-        wanted = re.compile(pattern or "")
-    except re.error as error:
-        raise ValueError(f"--filter {pattern!r} is not a regular expression: {error}") from error
+    wanted = row_filter(pattern or "")
     fitting = [benchmark for benchmark in benchmarks if fixed.keys() <= benchmark.options]
     if not fitting:
         operators = " or ".join(benchmark.operator for benchmark in benchmarks)

@@ -9,6 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from lanewise.bench.clocks import clock_for
 from lanewise.peers import FUSION_PEERS, PEERS, Choice
 from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.runtime.selection import target_for, targets
@@ -75,6 +76,7 @@ class Contenders:
                     if versus is not None:
                         raise
                     absent[name] = str(error)
+        clock_for(_device_arrays(choice.device))  # It takes hold of its timers first, too.
         subject, *challengers = (each.load() for each in (choice, *others))
         for each in (subject, *challengers):
             if each.device != ours.device:

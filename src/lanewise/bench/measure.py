@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from lanewise.bench.clocks import as_written, clock_for, wait_for_other_threads
+from lanewise.bench.clocks import as_written, clock_for, evictor_for, wait_for_other_threads
 from lanewise.bench.contenders import Contenders
+from lanewise.bench.feed import Feed
 from lanewise.bench.results import LOSS_BELOW, TimedRow, Timing, Untimed
 from lanewise.bench.workload import Workload
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, Prepared
+from lanewise.peers.c_abi import Symbol
+from lanewise.peers.function import UserFunction
 from lanewise.peers.library import Peer
 from lanewise.peers.own import Lanewise
 from lanewise.testing.definition.benchmark import Benchmark, Row
@@ -29,6 +32,8 @@ _FAR_BEHIND, _FEW = 3, 3
 _VERY_LONG_SECONDS = 0.25
 # Under this many bytes a copy's time is that of the call, which is no floor.
 _LEAST_FLOOR_BYTES = 2**15
+# A turn on new data ends after this many times `min_time`, most of which goes on the reference.
+_LONGEST_TURN = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class _Entry:
     timing: Timing
     rejected: list[_Way]
     """The contender's slower ways, one of which may need a cheaper change of layout."""
+    feed: Feed | None = None
+    """Where a user's kernel gets its data from."""
 
 
 class _SubjectRaised(Exception):
@@ -52,7 +59,16 @@ class _SubjectRaised(Exception):
 
 
 class Meter:
-    def __init__(self, contenders: Contenders, min_time: float, repetitions: int) -> None:
+    def __init__(
+        self,
+        contenders: Contenders,
+        min_time: float,
+        repetitions: int,
+        barred: Mapping[str, str] | None = None,
+    ) -> None:
+        """`barred` names the contenders that are known to be wrong, each with its fault."""
+        self._barred = barred or {}
+        self._evict = evictor_for(contenders.arrays)
         self._contenders = contenders
         self._min_time = min_time
         self._repetitions = repetitions
@@ -63,14 +79,17 @@ class Meter:
 
     def measure(self, benchmark: Benchmark, row: Row) -> TimedRow | Untimed:
         subject = self._contenders.subject
+        if fault := self._barred.get(subject.name):
+            return Untimed(row.name, f"{subject.name} is wrong: {fault}", failed=True)
         if row.memory == "in_place" and not subject.takes_out:
             return Untimed(row.name, "it takes no `out`")
         try:
             work = Workload(benchmark, row)
         except (ValueError, TypeError) as error:
             return Untimed(row.name, f"not a valid call: {error}")
+        call = work.call(subject.takes_out)
         try:
-            entry = self._enter(subject, benchmark, work, work.call(subject.takes_out))
+            entry = self._enter(subject, benchmark, work, call)
         except NotCovered as error:
             return Untimed(row.name, f"not covered: {error}")
         except (Exception, SystemExit) as error:  # Anything can come out of a user's kernel.
@@ -79,11 +98,19 @@ class Meter:
             return Untimed(row.name, f"{subject.name} is wrong: {entry.timing.fault}", failed=True)
 
         peers, rejected = self._enter_peers(benchmark, work)
-        floor = self._floor(work, benchmark.floor(row))
+        floor = self._floor(work, benchmark.floor(row)) if benchmark.has_floor else []
         try:
             self._take_turns([entry, *floor], peers)
         except _SubjectRaised as error:
             return Untimed(row.name, str(error), failed=True)
+        if not (entry.feed or entry.timing.fault):
+            entry.timing.fault = _fault_of(entry.way, work, call)
+        if entry.timing.fault and not benchmark.times_wrong_outputs:
+            return Untimed(row.name, f"{subject.name} is wrong: {entry.timing.fault}", failed=True)
+        for timing in (peer.timing for peer in peers):
+            if timing.fault and not (benchmark.times_wrong_outputs and timing.seconds):
+                rejected[timing.name] = timing.fault
+        peers = [peer for peer in peers if peer.timing.name not in rejected]
         outcome = TimedRow(
             row.name,
             work.items,
@@ -107,7 +134,10 @@ class Meter:
         """The peers to be timed, and what is wrong with those that will not be."""
         entries, rejected, shared = [], {}, work.call(with_out=False)
         for peer in self._contenders.peers:
-            is_users = peer in self._contenders.challengers
+            if fault := self._barred.get(peer.name):
+                rejected[peer.name] = fault
+                continue
+            is_users = peer in self._contenders.challengers or _is_fed(peer)
             try:
                 # A user's kernel might change its input, so it gets arrays of its own.
                 call = work.call(peer.takes_out) if is_users else shared
@@ -152,14 +182,20 @@ class Meter:
         offered, first_call = _first_call(owner, call) if timed else (owner.ways(call), None)
         ways = self._ranked((owner, prepared) for prepared in offered)
         for number, way in enumerate(ways):
-            work.restore(call)
-            with owner.selected():
-                result = way.prepared.collect(way.prepared.run())
-            fault = work.fault(result, isinstance(owner, Lanewise))
-            entries.append(self._entry(owner.name, way, fault, ways[number + 1 :]))
-            entries[-1].timing.first_call = first_call
+            if _is_fed(owner):
+                # Its trials may have changed its input.
+                call = work.call(owner.takes_out)
+                way = replace(way, prepared=owner.bind(call))
+            fault = _fault_of(way, work, call)
+            entry = self._entry(owner.name, way, fault, ways[number + 1 :])
+            entry.timing.first_call = first_call
+            if fault is None and _is_fed(owner):
+                feed = Feed(owner, work, entry.timing.calls, self._clock, self._evict)
+                entry.timing.calls = feed.calls
+                return replace(entry, feed=feed)
             if fault is None:
-                return entries[-1]
+                return entry
+            entries.append(entry)
         return entries[0]
 
     def _floor(self, work: Workload, chosen: Call | None) -> list[_Entry]:
@@ -223,14 +259,16 @@ class Meter:
             first = repetition % len(entries)
             for entry in entries[first:] + entries[:first]:
                 try:
-                    self._repeat(entry.way, entry.timing)
+                    if entry.feed is None:
+                        self._repeat(entry.way, entry.timing)
+                    elif not entry.timing.fault:
+                        self._repeat_on_new_data(entry.feed, entry.timing)
                 except (Exception, SystemExit) as error:
-                    owner = entry.way.owner
-                    if owner in self._contenders.challengers:
-                        raise _SubjectRaised(f"{owner.name} {_raised(error)}") from error
-                    if owner is not self._contenders.subject:
+                    if entry.way.owner is self._contenders.subject:
+                        raise _SubjectRaised(_raised(error)) from error
+                    if entry.feed is None:
                         raise
-                    raise _SubjectRaised(_raised(error)) from error
+                    entry.timing.fault = _raised(error)
 
     def _repeat(self, way: _Way, timing: Timing) -> None:
         wait_for_other_threads()
@@ -241,6 +279,29 @@ class Meter:
             seconds = self._clock(way.prepared.run, timing.calls)
             timing.cpu_seconds.append((time.process_time() - started) / timing.calls)
             timing.seconds.append(seconds / timing.calls)
+
+    def _repeat_on_new_data(self, feed: Feed, timing: Timing) -> None:
+        wall, cpu, calls = 0.0, 0.0, 0
+        deadline = time.monotonic() + _LONGEST_TURN * self._min_time
+        while not calls or (wall < self._min_time and time.monotonic() < deadline):
+            seconds, cpu_seconds, timing.fault = feed.batch()
+            wall, cpu, calls = wall + seconds, cpu + cpu_seconds, calls + feed.calls
+            if timing.fault:
+                break
+        timing.seconds.append(wall / calls)
+        timing.cpu_seconds.append(cpu / calls)
+
+
+def _is_fed(owner: Implementation) -> bool:
+    """Whether it is a user's kernel, which is never timed twice on the same data."""
+    return isinstance(owner, UserFunction | Symbol)
+
+
+def _fault_of(way: _Way, work: Workload, call: Call) -> str | None:
+    work.restore(call)
+    with way.owner.selected():
+        result = way.prepared.collect(way.prepared.run())
+    return work.fault(result, isinstance(way.owner, Lanewise))
 
 
 def _first_call(owner: Implementation, call: Call) -> tuple[Iterator[Prepared], float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -161,3 +162,10 @@ def changes(old: Mapping[str, Timing], new: Mapping[str, Timing], threshold: flo
     if not old.keys() & new.keys():
         raise ValueError("the two files have no row in common")
     return [Change(old[name], new[name], threshold) for name in new if name in old]
+
+
+def row_filter(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"--filter {pattern!r} is not a regular expression: {error}") from error

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from lanewise.peers.base import Array, Call, Result
-from lanewise.testing.definition.benchmark import Benchmark, Row, Shape
+from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
+from lanewise.testing.definition.cases import with_first
 
 # The periods are prime, so that no tile, thread or stride of a kernel lines up with them.
 _PERIODS = (3, 61, 1021, 65521)
@@ -20,34 +22,48 @@ _ROW_GAP = 16
 class Workload:
     def __init__(self, benchmark: Benchmark, row: Row) -> None:
         """Raises `ValueError` or `TypeError` for a call that is not valid."""
-        self.row = row
-        shape = benchmark.input_shape(row)
+        self.benchmark, self.row = benchmark, row
+        self._shape = shape = benchmark.input_shape(row)
         self._period = _period(shape) if benchmark.is_periodic(row) else None
-        drawn_shape = shape if self._period is None else (self._period, *shape[1:])
-        self._call = benchmark.call(row, drawn_shape, np.random.default_rng(0))
-        self._answer = benchmark.answer(self._call)
+        self._call = self.drawn(np.random.default_rng(0))
+        self._answer = self._answer_to(self._call)
         self._results = [(array.shape, array.dtype) for array in self._answer.arrays]
         if self._period is not None:
-            block, *others = self._call.arrays
-            self._call = replace(self._call, arrays=(np.resize(block, shape), *others))
             self._results = [((shape[0], *size[1:]), dtype) for size, dtype in self._results]
-
         self.items = max(math.prod(shape), *(math.prod(size) for size, _ in self._results))
-        self.bytes_read = sum(array.nbytes for array in self._call.arrays)
-        self.bytes_written = sum(math.prod(size) * dtype.itemsize for size, dtype in self._results)
+        self.bytes_read, self.bytes_written = benchmark.traffic(self._call, self._results)
+
+    def period(self, random: Generator) -> Call:
+        """A call on new data. If its first argument repeats, that is only one period of it."""
+        shape = self._shape if self._period is None else (self._period, *self._shape[1:])
+        return self.benchmark.call(self.row, shape, random)
+
+    def drawn(self, random: Generator) -> Call:
+        """The whole call, on new data."""
+        call = self.period(random)
+        return with_first(call, np.resize(call.arrays[0], self._shape)) if self._period else call
+
+    def _answer_to(self, call: Call) -> Answer:
+        period = with_first(call, call.arrays[0][: self._period]) if self._period else call
+        return self.benchmark.answer(period)
+
+    def blank(self) -> Result:
+        """Outputs whose bytes are poison."""
+        outs = tuple(
+            np.full(math.prod(shape) * dtype.itemsize, 0x7A, np.uint8).view(dtype).reshape(shape)
+            for shape, dtype in self._results
+        )
+        return outs if len(outs) > 1 else outs[0]
 
     def call(self, with_out: bool) -> Call:
         """The row's call, on arrays of its own."""
         x, *others = (array.copy() for array in self._call.arrays)
-        out = x if self.row.memory == "in_place" else None
+        out: Result | None = x if self.row.memory == "in_place" else None
         if self.row.memory == "strided":
             wide = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, _ROW_GAP)])
             x, out = wide[..., :-_ROW_GAP], np.empty_like(wide)[..., :-_ROW_GAP]
         if self._call.signature is not None and with_out:
-            # Only the reference knows the result of a described operator. The bytes are poison.
-            ((shape, dtype),) = self._results
-            out = np.full(math.prod(shape) * dtype.itemsize, 0x7A, np.uint8)
-            out = out.view(dtype).reshape(shape)
+            out = self.blank()  # Only the reference knows the result of a described operator.
         return replace(self._call, arrays=(x, *others), out=out if with_out else None)
 
     def views_to_copy(self, order: tuple[int, ...] | None) -> list[Array]:
@@ -66,13 +82,17 @@ class Workload:
         if call.out is call.arrays[0]:
             call.arrays[0][...] = self._call.arrays[0]
 
-    def fault(self, result: Result, is_lanewise: bool) -> str | None:
-        """What is wrong with a result, if anything. Lanewise is held to its own tighter bound."""
+    def fault(self, result: Result, is_lanewise: bool, call: Call | None = None) -> str | None:
+        """What is wrong with the result of the row's call, or of another `call` like it.
+
+        Lanewise is held to its own tighter bound.
+        """
         outputs = result if isinstance(result, tuple) else (result,)
         found = [(output.shape, output.dtype) for output in outputs]
         if found != self._results:
             return f"gives {_describe(found)}, not {_describe(self._results)}"
-        if misfit := self._answer.misfit(outputs):
+        answer = self._answer if call is None else self._answer_to(call)
+        if misfit := answer.misfit(outputs):
             return misfit
         outputs = tuple(map(np.atleast_1d, outputs))
         periods = [outputs]
@@ -81,7 +101,7 @@ class Workload:
                 tuple(output[start : start + self._period] for output in outputs)
                 for start in range(0, len(outputs[0]), self._period)
             ]
-        wrong = sum(self._answer.count_wrong(period, is_lanewise) for period in periods)
+        wrong = sum(answer.count_wrong(period, is_lanewise) for period in periods)
         total = sum(output.size for output in outputs)
         return f"{wrong:,} of {total:,} values differ" if wrong else None
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+import secrets
 import signal
-from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,20 +13,19 @@ from typing import Annotated, Any
 import typer
 
 from lanewise.bench import catalogue, records, report
-from lanewise.bench.catalogue import FAMILY_BENCHMARKS, benchmark_of, is_fused_row
-from lanewise.bench.contenders import Contenders
-from lanewise.bench.measure import Meter
+from lanewise.bench.catalogue import is_fused_row
 from lanewise.bench.results import TimedRow, Untimed
+from lanewise.bench.session import BenchRequest, BenchSession
 from lanewise.cli import options
+from lanewise.cli.check import Accumulator, Tf32, precision_of
 from lanewise.cli.saving import Force, output_files
 from lanewise.formats import format_of
-from lanewise.ops.registry import OPERATORS
 from lanewise.peers import PEERS, Choice
-from lanewise.peers.loading import resolve
 from lanewise.system.machine import usable_cpus
-from lanewise.testing.definition.benchmark import Benchmark, Row
-from lanewise.testing.described.operator import DescribedBenchmark, Operator
-from lanewise.testing.described.ready import READY_MADE
+from lanewise.testing.definition.benchmark import Row
+from lanewise.testing.described.operator import DescribedBenchmark
+from lanewise.testing.problems.grading import Grading, grade, is_problem
+from lanewise.testing.problems.options import Precision
 
 _ROWS, _TIMING, _OUTPUT = "Rows", "Timing", "Output"
 _INTERRUPTED = "the run was interrupted"
@@ -36,13 +36,11 @@ def _option(panel: str, name: str, description: str, metavar: str | None = None)
     return typer.Option(name, help=description, metavar=metavar, rich_help_panel=panel)
 
 
-_CHOICES = ", ".join([*FAMILY_BENCHMARKS, "fuse", *READY_MADE])
-
 Operators = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[OP]...",
-        help=f"Any of {_CHOICES}, or file.py:name of your own.",
+        help=f"Any of {catalogue.CHOICES}, file.py:name of your own, or a PyTorch problem.py.",
     ),
 ]
 Impls = Annotated[
@@ -99,6 +97,8 @@ def bench(
     threads: Threads = 1,
     min_time: MinTime = 0.005,
     repetitions: Repetitions = 9,
+    accumulator: Accumulator = None,
+    tf32: Tf32 = False,
     json: Json = None,
     plot: Plot = None,
     markdown: Markdown = False,
@@ -113,12 +113,25 @@ def bench(
         impls = list(dict.fromkeys(impls or []))
         common = Choice(None, None, arrays, options.parse_fixed(fix), target, threads, plans, tune)
         subjects: list[str | None] = [*impls] or [None]
-        choice, *others = (
+        choices = [
             replace(common, impl=impl, abi=options.abi_for(impl, impls, abi)) for impl in subjects
-        )
+        ]
+        choice = choices[0]
         if ":" in (choice.impl or "") and not operators and abi in (None, "plain"):
             raise ValueError(f"name the operator: lanewise bench OP --impl {choice.impl}")
-        benchmarks = _benchmarks(operators, choice.fixed, full or pattern is not None)
+        names = None if versus is None else versus.replace(",", " ").split()
+        request = BenchRequest(
+            operators or [], choices, names, min_time, repetitions, full or pattern is not None
+        )
+        if any(map(is_problem, request.operators)):
+            unsuited = {"abi": abi, "fix": fix, "target": target, "shape": shape, "plans": plans}
+            options.refuse({**unsuited, "tune": tune}, "is not for a PyTorch problem")
+            request = _for_problem(request, precision_of(dtype, accumulator, tf32))
+        else:
+            options.refuse(
+                {"accumulator": accumulator, "tf32": tf32}, "is only for a PyTorch problem"
+            )
+        benchmarks = request.benchmarks()
         chosen = catalogue.select(
             list(benchmarks.values()),
             device=choice.device,
@@ -131,8 +144,7 @@ def bench(
         if only_list:
             typer.echo("\n".join(report.as_text(row.name) for row in chosen))
             return
-        has_own_kernel = not all(isinstance(b, DescribedBenchmark) for b in benchmarks.values())
-        if not (has_own_kernel or impls):
+        if not impls and all(isinstance(b, DescribedBenchmark) for b in benchmarks.values()):
             raise ValueError(
                 f"Lanewise has no {' or '.join(benchmarks)}; name a kernel with --impl"
             )
@@ -148,63 +160,63 @@ def bench(
             from lanewise.bench import plot as chart
 
             chart.require_format(plot)
-        names = None if versus is None else versus.replace(",", " ").split()
-        fuses = any(is_fused_row(row.operator) for row in chosen)
-        contenders = Contenders.load(choice, names, others, has_own_kernel, fuses)
+        request = replace(request, fuses=any(is_fused_row(row.operator) for row in chosen))
+        request = replace(request, barred=_wrong_answers(request))
+        with closing(BenchSession(request)) as session:
+            context, peers, judged, absent = session.field()
+            table = report.Table([row.name for row in chosen], peers, markdown)
+            for line in (*report.describe(context), ""):
+                typer.echo(report.as_text(line, markdown))
+            outcomes, untimed = _run(session, chosen, table)
+        typer.echo("\n".join(report.summary(outcomes, untimed, absent, markdown)))
 
-    context = contenders.context()
-    if caveats := [each.caveat for each in benchmarks.values() if each.caveat]:
-        context["caveats"] = caveats
-    table = report.Table([row.name for row in chosen], [p.name for p in contenders.peers], markdown)
-    for line in (*report.describe(context), ""):
-        typer.echo(report.as_text(line, markdown))
-    meter = Meter(contenders, min_time, repetitions)
-    outcomes, untimed = _run(meter, benchmarks, chosen, table)
-    was_interrupted = any(row.reason == _INTERRUPTED for row in untimed)
-    typer.echo("\n".join(report.summary(outcomes, untimed, contenders.absent, markdown)))
-
-    with options.refusing_bad_calls():
-        judged = [each.name for each in (contenders.subject, *contenders.challengers)]
+        was_interrupted = any(row.reason == _INTERRUPTED for row in untimed)
         failed = any(row.failed for row in untimed)
         failed |= any(row.is_wrong(name) for row in outcomes for name in judged)
-        if not (outcomes or failed):
-            if was_interrupted:
-                raise typer.Exit(_INTERRUPTED_STATUS)
-            raise ValueError(f"nothing was timed; {report.as_text(untimed[0].reason)}")
-        if json:
+        if json and (outcomes or failed):
             records.write(outputs[json], context, outcomes, untimed)
         if plot and outcomes:
             chart.draw(outputs[plot], outcomes, report.describe(context))
+        if not (failed or was_interrupted):
+            _require_work(outcomes, untimed, judged)
     raise typer.Exit(_INTERRUPTED_STATUS if was_interrupted else int(failed))
 
 
-def _benchmarks(
-    operators: list[str] | None, fixed: Mapping[str, Any], full: bool
-) -> dict[str, Benchmark]:
-    if not operators:
-        # The peers take a minute to compile the fused rows, so a short run leaves them out.
-        return FAMILY_BENCHMARKS | ({"fuse": benchmark_of("fuse")} if full else {})
-    benchmarks = (_benchmark(text, fixed) for text in operators)
-    return {benchmark.operator: benchmark for benchmark in benchmarks}
+def _for_problem(request: BenchRequest, precision: Precision) -> BenchRequest:
+    (path, *others), first = request.operators, request.choices[0]
+    if others or not path.endswith(".py"):
+        raise ValueError("bench takes one problem, as problem.py")
+    if first.impl is None:
+        raise ValueError(f"name the answer to {path} with --impl")
+    grading = Grading(precision, "torch" if first.arrays == "numpy" else first.arrays)
+    choices = [replace(each, arrays=grading.arrays) for each in request.choices]
+    return replace(request, choices=choices, precision=precision)
 
 
-def _benchmark(text: str, fixed: Mapping[str, Any]) -> Benchmark:
-    if text in FAMILY_BENCHMARKS:
-        return FAMILY_BENCHMARKS[text]
-    if is_fused_row(text):
-        return benchmark_of(text, fixed)
-    found = resolve(text) if ":" in text else READY_MADE.get(text)
-    if isinstance(found, Operator):
-        return found.benchmark()
-    if found is None and text not in OPERATORS:
-        raise ValueError(
-            f"{text!r} is not an operator; choose from {_CHOICES}, or give file.py:name"
-        )
-    return benchmark_of(options.registered_name(text, found) if found else text, fixed)
+def _wrong_answers(request: BenchRequest) -> dict[str, str]:
+    """A problem's own inputs may be too mild to show a fault, so its answers are graded first."""
+    if request.precision is None:
+        return {}
+    grading = Grading(request.precision, request.choices[0].arrays, seed=secrets.randbelow(10**6))
+    answers = [str(each.impl) for each in request.choices]
+    grades = grade(Path(request.operators[0]), answers, grading).grades
+    for each in grades:
+        if each["status"] == 2:
+            raise ValueError(f"{each['answer']} could not be judged: {each['reason']}")
+    return {each["answer"]: each["reason"] or "see check" for each in grades if each["status"]}
+
+
+def _require_work(outcomes: list[TimedRow], untimed: list[Untimed], judged: list[str]) -> None:
+    if not outcomes:
+        raise ValueError(f"nothing was timed; {report.as_text(untimed[0].reason)}")
+    timed = {timing.name for row in outcomes for timing in (row.subject, *row.peers)}
+    for name in judged:
+        if name not in timed:
+            raise ValueError(f"{name} covers none of these rows, so it was not timed")
 
 
 def _run(
-    meter: Meter, benchmarks: dict[str, Benchmark], chosen: list[Row], table: report.Table
+    session: BenchSession, chosen: list[Row], table: report.Table
 ) -> tuple[list[TimedRow], list[Untimed]]:
     outcomes: list[TimedRow] = []
     untimed = []
@@ -212,7 +224,7 @@ def _run(
     usual_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for row in chosen:
-            result = meter.measure(benchmarks[row.operator], row)
+            result = session.measure(row)
             if isinstance(result, Untimed):
                 untimed.append(result)
                 continue

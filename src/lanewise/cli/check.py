@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -131,10 +131,9 @@ def check(
                 "waive": waive,
             }
             unsuited |= {"require-all": require_all, "only": only, "limit": limit}
-            _refuse({**unsuited, "exhaustive": exhaustive}, "is not for a PyTorch problem")
-            names = (format_of(each or "float32").name for each in (dtype, accumulator))
+            options.refuse({**unsuited, "exhaustive": exhaustive}, "is not for a PyTorch problem")
             grading = Grading(
-                Precision(next(names), next(names), tf32),
+                precision_of(dtype, accumulator, tf32),
                 "torch" if arrays == "numpy" else arrays,
                 any_shape,
                 secrets.randbelow(10**6) if seed is None else seed,
@@ -143,7 +142,7 @@ def check(
             outputs = output_files([json, html], force=force)
             files = (outputs[path] if path else None for path in (json, html))
             raise typer.Exit(_grade(operators or [], impls or [], grading, seed is None, *files))
-        _refuse(
+        options.refuse(
             {"any-shape": any_shape, "accumulator": accumulator, "tf32": tf32},
             "is only for a PyTorch problem, such as problem.py",
         )
@@ -209,9 +208,9 @@ def _grade(
     return book.status
 
 
-def _refuse(given: Mapping[str, object], why: str) -> None:
-    for name in filter(given.get, given):
-        raise ValueError(f"--{name} {why}")
+def precision_of(dtype: str | None, accumulator: str | None, tf32: bool) -> Precision:
+    stored, summed = (format_of(each or "float32").name for each in (dtype, accumulator))
+    return Precision(stored, summed, tf32)
 
 
 def _publish(report: Report, json: OutputFile | None, html: OutputFile | None) -> None:

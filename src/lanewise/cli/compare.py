@@ -10,7 +10,7 @@ import typer
 
 from lanewise.bench import records
 from lanewise.bench.report import as_text, duration
-from lanewise.bench.results import Change, changes
+from lanewise.bench.results import Change, changes, row_filter
 from lanewise.cli.options import refusing_bad_calls
 
 _CONDITIONS = ("subject", "cpu", "gpu", "target", "threads", "plans")
@@ -22,8 +22,11 @@ def compare(
     threshold: Annotated[
         float, typer.Option(metavar="PERCENT", help="The least change of a median that counts.")
     ] = 5.0,
+    pattern: Annotated[
+        str, typer.Option("--filter", metavar="REGEX", help="Compare only the rows that match.")
+    ] = "",
 ) -> None:
-    """Compare two runs of `lanewise bench`, and exit 1 if a row became slower or is wrong.
+    """Compare two runs of `lanewise bench`, and exit 1 if a row is slower, wrong or missing.
 
     A row is slower if its median grew by more than the threshold and a Mann-Whitney U test
     tells the repetitions apart. Only the subject's times are judged, not its peers'.
@@ -32,6 +35,10 @@ def compare(
         if not threshold >= 0:
             raise ValueError(f"--threshold {threshold} must be 0 or more")
         (old_context, before), (new_context, after) = records.read(old), records.read(new)
+        wanted = row_filter(pattern)
+        before, after = (
+            {k: v for k, v in run.items() if wanted.search(k)} for run in (before, after)
+        )
         found = changes(before, after, threshold / 100)
 
     width = max(len(change.new.name) for change in found)
@@ -45,10 +52,14 @@ def compare(
             )
     for path, own, other in ((old, before, after), (new, after, before)):
         lines += [f"Only in {path}: {name}" for name in own if name not in other]
-    verdicts = Counter(change.verdict for change in found)
+    verdicts: Counter[str] = Counter(change.verdict for change in found)
+    if missing := len(before.keys() - after.keys()):
+        verdicts["missing"] = missing
     lines.append(", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()) + ".")
     typer.echo("\n".join(map(as_text, lines)))
-    raise typer.Exit(int(verdicts["slower"] > 0 or any(each.fault for each in after.values())))
+    raise typer.Exit(
+        int(bool(verdicts["slower"] or missing or any(x.fault for x in after.values())))
+    )
 
 
 def _describe(change: Change) -> str:

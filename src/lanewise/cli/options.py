@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal
 
@@ -12,11 +12,11 @@ import typer
 
 import lanewise
 from lanewise.formats import format_of
-from lanewise.ops.registry import OPERATORS, operator_of
+from lanewise.ops.registry import OPERATORS
 from lanewise.outputs.text import printable
 from lanewise.peers import Choice
 from lanewise.peers.base import NotInstalled
-from lanewise.peers.loading import resolve
+from lanewise.peers.loading import registered_name, resolve
 
 
 def _what(description: str, metavar: str) -> Any:
@@ -43,6 +43,12 @@ Fix = Annotated[
 Target = Annotated[str | None, _what("One of the targets that `lanewise info` lists.", "TARGET")]
 
 
+def refuse(given: Mapping[str, object], why: str) -> None:
+    """Refuses the first of these options that has a value."""
+    for name in filter(given.get, given):
+        raise ValueError(f"--{name} {why}")
+
+
 @contextmanager
 def refusing_bad_calls() -> Iterator[None]:
     """Ends the command with one line and status 2 where the call or a file is at fault."""
@@ -51,6 +57,9 @@ def refusing_bad_calls() -> Iterator[None]:
     except (ValueError, TypeError, OSError, NotInstalled) as error:
         typer.echo(f"lanewise: {printable(' '.join(str(error).split()))}", err=True)
         raise typer.Exit(2) from error
+    except SystemExit as ending:
+        typer.echo(f"lanewise: your code asked to exit, with {printable(str(ending))}", err=True)
+        raise typer.Exit(2) from ending
 
 
 def parse_operator(text: str) -> str:
@@ -62,19 +71,6 @@ def parse_operator(text: str) -> str:
             f"{text!r} is not an operator; choose from {', '.join(OPERATORS)}, or give file.py:name"
         )
     return text
-
-
-def registered_name(text: str, found: object) -> str:
-    """The name of the declared operator that was found at `text`."""
-    declaration = operator_of(found)
-    if declaration is None:
-        raise ValueError(
-            f"{text} is not a declared operator or a fused function; to check or time a plain "
-            "function, give it as --impl"
-        )
-    if OPERATORS[declaration.name] is not declaration:
-        raise ValueError(f"{text}: another operator is called {declaration.name}; rename yours")
-    return declaration.name
 
 
 def abi_for(impl: str | None, impls: Sequence[str], abi: str | None) -> str | None:

@@ -144,6 +144,10 @@ class Implementation(ABC):
     def prepare(self, call: Call) -> Prepared:
         """Makes `call` ready to run, or raises `NotCovered`."""
 
+    def bind(self, call: Call) -> Prepared:
+        """As `prepare`, for a call that it is known to cover, and with nothing around its `run`."""
+        return self.prepare(call)
+
     def ways(self, call: Call) -> Iterator[Prepared]:
         """Each way to run `call` many times over, of which a benchmark keeps the fastest."""
         yield self.prepare(call)

@@ -70,7 +70,7 @@ class UserFunction(Implementation):
         self.most_arrays = None if is_variadic else len(self._array_parameters)
 
     def prepare(self, call: Call) -> Prepared:
-        bare = self._bind(call)
+        bare = self.bind(call)
 
         def run() -> Any:
             try:
@@ -89,9 +89,9 @@ class UserFunction(Implementation):
     def ways(self, call: Call) -> Iterator[Prepared]:
         """One guarded run shows that it covers the call, so that the timed runs need no guard."""
         self.prepare(call).run()
-        yield self._bind(call)
+        yield self.bind(call)
 
-    def _bind(self, call: Call) -> Prepared:
+    def bind(self, call: Call) -> Prepared:
         takes_views = call.signature is not None and self._kind.shares_memory
         if not (takes_views or all(array.flags.c_contiguous for array in call.arrays)):
             raise NotCovered("a function takes contiguous arrays")

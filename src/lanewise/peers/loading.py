@@ -8,7 +8,7 @@ from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
-from lanewise.ops.registry import is_fused
+from lanewise.ops.registry import OPERATORS, is_fused, operator_of
 
 
 def resolve(reference: str) -> Any:
@@ -31,6 +31,19 @@ def fused_function(reference: str) -> Any:
     """The fused function that `file.py:name` or `module:name` names, or None if it is not one."""
     found = resolve(reference) if ":" in reference else None
     return found if is_fused(found) else None
+
+
+def registered_name(text: str, found: object) -> str:
+    """The name of the declared operator that was found at `text`."""
+    declaration = operator_of(found)
+    if declaration is None:
+        raise ValueError(
+            f"{text} is not a declared operator or a fused function; to check or time a plain "
+            "function, give it as --impl"
+        )
+    if OPERATORS[declaration.name] is not declaration:
+        raise ValueError(f"{text}: another operator is called {declaration.name}; rename yours")
+    return declaration.name
 
 
 def _import(source: str) -> object:

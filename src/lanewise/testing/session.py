@@ -14,7 +14,7 @@ import numpy as np
 
 from lanewise.formats import Format, format_of
 from lanewise.peers import PEERS, Choice
-from lanewise.peers.base import NotInstalled
+from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.peers.function import UserFunction
 from lanewise.system.processes import command_line
 from lanewise.testing import exhaustive
@@ -28,11 +28,12 @@ from lanewise.testing.judging.standard import Standard, highest_rate, parse_waiv
 from lanewise.testing.reports import terminal
 from lanewise.testing.reports.report import Finding, Input, Report, ReportRow, Tried
 from lanewise.testing.request import NAMED, CheckRequest, definitions_named
-from lanewise.testing.running.sandbox import Sandbox, Source
+from lanewise.testing.running.sandbox import Sandbox
 
 # The false-alarm rate of the statistical tests is worked out for at most this many.
 MOST_IMPLEMENTATIONS = 16
 
+Source = Choice | Implementation
 Progress = Callable[[str, float], None]
 """Told what is being checked, and the share of it that is done."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -91,6 +91,9 @@ class Benchmark(ABC):
     """Whether a contender whose output is wrong is timed all the same. It is never ranked."""
     times_first_calls = False
     """Whether each contender's first call, in which it compiles, is reported too."""
+    has_floor = True
+    slides = True
+    """Whether any run of the flattened inputs of several calls makes a valid input too."""
 
     def __init__(self, operator: str, options: Iterable[str]) -> None:
         self.operator = operator
@@ -123,6 +126,11 @@ class Benchmark(ABC):
     def floor(self, row: Row) -> Call | None:
         """The plain pass that the row is measured against. None picks one by the bytes moved."""
         return None
+
+    def traffic(self, call: Call, results: Sequence[tuple[Shape, Any]]) -> tuple[int, int]:
+        """The bytes that a call reads and writes, given the shape and type of each result."""
+        written = sum(math.prod(shape) * dtype.itemsize for shape, dtype in results)
+        return sum(array.nbytes for array in call.arrays), written
 
     def input_shape(self, row: Row) -> Shape:
         """The shape in which the first argument is handed over."""

@@ -226,6 +226,7 @@ class DescribedBenchmark(Benchmark):
 
     def __init__(self, space: InputSpace, format: Format, expect: Callable[[Call], Near]) -> None:
         self._space, self._format, self._expect = space, format, expect
+        self.slides = space.drawer is None
         self._pattern = space.signature.shapes[space.first]
         self._others = [name for name in space.signature.extent_names if name not in self._pattern]
         super().__init__(space.operator, [*self._others, *space.signature.optional])
@@ -260,7 +261,9 @@ class DescribedBenchmark(Benchmark):
             # A long sum in 16 bits has a bound so loose that zeros would pass.
             magnitudes = np.nan_to_num(np.abs(near.exact), posinf=0)
             ceiling = _MOST_ERROR * np.maximum(magnitudes, magnitudes.mean())
-            near = replace(near, allowed=np.minimum(near.allowed, ceiling))
+            most_ulps = int(_MOST_ERROR * 2 ** format_of(near.arrays[0].dtype).fraction_bits)
+            ulps = min(near.ulps, max(most_ulps, 1))
+            near = replace(near, allowed=np.fmin(near.allowed, ceiling), ulps=ulps)
         return _NearAnswer(near.arrays, near)
 
     def _lengths(self, row: Row) -> dict[str, int]:

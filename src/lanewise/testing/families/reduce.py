@@ -110,9 +110,11 @@ class ReduceBenchmark(Benchmark):
 
     def call(self, row: Row, shape: Shape, random: Generator) -> Call:
         call, (low, high) = super().call(row, shape, random), value_range(row)
-        least = low - 1 if low < 0 else 0
-        # The extreme value comes last, so only a kernel that reads to the end finds it.
-        call.arrays[0].flat[-1] = high + 1 if self.operator == "reduce_max" else least
+        # The extreme value comes last, so only a kernel that reads to the end finds it. It varies,
+        # so that an earlier result is no answer.
+        beyond = int(random.integers(1, 25))
+        least = low - beyond if low < 0 else 0
+        call.arrays[0].flat[-1] = high + beyond if self.operator == "reduce_max" else least
         return call
 
     def answer(self, call: Call) -> Answer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -141,7 +141,11 @@ class _SumAnswer(Answer):
         (exact,) = self.arrays
         if is_lanewise or format_of(exact.dtype).is_integer:
             return super().count_wrong(actual, is_lanewise)
-        missed = SumInAnyOrder.of(self.call, exact).missed((actual[0].reshape(exact.shape),))
+        # The bound for any order passes zeros in a long sum, whose errors really cancel.
+        x, bounded = widen(self.call.arrays[0]), SumInAnyOrder.of(self.call, exact)
+        likely = 8 * (x.size // exact.size) * 2.0**-24 * np.sqrt(np.square(x).mean())
+        allowed = np.fmin(bounded.allowed, np.fmax(likely, np.abs(widen(exact)) / 8))
+        missed = replace(bounded, allowed=allowed).missed((actual[0].reshape(exact.shape),))
         return int(np.count_nonzero(missed))
 
 

@@ -30,6 +30,7 @@ from lanewise.testing.running.memory import Edge
 _SECONDS = 6.0
 _MOST_WITNESSES = 4
 _MOST_ELEMENTS = 1 << 18
+_MOST_OUTPUTS = 1 << 23
 # Ordinary values lie between these magnitudes.
 _SMALL, _LARGE = 0.25, 8.0
 # An error above this share of the outputs is more than a loss of precision.
@@ -70,7 +71,6 @@ class _Inquiry:
         self._random = np.random.default_rng(0)
         self._is_unwritten = faults[0].kind == "unwritten"
         self._is_plain = faults[0].case.is_plain
-        self._deadline = time.monotonic() + _SECONDS
         by_size = sorted(faults, key=lambda each: each.case.size)
         usable = [each for each in by_size if each.case.size <= _MOST_ELEMENTS] or by_size[:1]
         # Large cases show a pattern best, and each check may show another side of the fault.
@@ -82,6 +82,9 @@ class _Inquiry:
             for each in sorted(chosen, key=lambda each: each.case.size)
         ]
         self._main = self._failures[-1]
+        # A definition admits no changed copy of a case that is too costly to run again.
+        is_cheap = self._standard.definition.admits(self._main.case.call)
+        self._deadline = time.monotonic() + _SECONDS if is_cheap else -np.inf
         self._names = self._standard.definition.argument_names(self._main.case.call)
 
     def cause(self) -> str | None:
@@ -103,6 +106,8 @@ class _Inquiry:
             steps = (self._place,)
         elif not all(np.any(_differ(x.want, x.got) & x.wrong) for x in self._failures):
             steps = (self._not_repeatable, self._length)  # The fault is in a later output.
+        elif self._main.want.size > _MOST_OUTPUTS:
+            return None
         for step in steps:
             with suppress(_Inconclusive):
                 if words := step():
@@ -225,7 +230,9 @@ class _Inquiry:
 
     def _place(self) -> str | None:
         # With its values shuffled, a fault that follows the values moves, and one of place stays.
-        shuffled = [self._shuffled(self._main) for _ in range(3)]
+        shuffled = []
+        with suppress(_Inconclusive):
+            shuffled = [self._shuffled(self._main) for _ in range(3)]
         failing = [each for each in shuffled if each.wrong.any()]
         if not (failing or self._is_plain):
             return None

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Failure:
 
 
 Failures = Sequence[Failure]
+Part = Callable[[int], Mask]
+"""Gives some of the places along an axis of any length."""
 
 
 def rms(x: Array) -> float:
@@ -97,7 +99,10 @@ def _fitted(failures: Failures, basis: Callable[[Array], Array]) -> list[float] 
         if not (np.isfinite(error).all() and (size := rms(direction))):
             return None
         multiple = float((error * (direction / size)).mean()) / size
-        if not rms(error - multiple * direction) < _LEFT_OVER * rms(error):
+        rest = np.abs(error - multiple * direction)
+        # A few huge outputs must not decide for all the others.
+        is_near = rest <= 0.1 * np.minimum(np.abs(multiple * direction), np.abs(got))
+        if not (rms(rest) < _LEFT_OVER * rms(error) and is_near.mean() > 0.7):
             return None
         multiples.append(multiple)
     # One number fits any lone output, so those must agree on it.
@@ -160,27 +165,26 @@ def _moves(want: Array, got: Array) -> Iterator[tuple[str, Array, Array]]:
 
 
 def by_place(failures: Failures) -> str | None:
-    """The part of the output to which the wrong values are confined."""
+    """The least part of the output to which the wrong values are confined."""
     masks = [each.wrong for each in failures]
     rank = min(mask.ndim for mask in masks)
-    lines = {
-        f"along axis {axis}": [_projected(mask, axis) for mask in masks]
-        for axis in range(-1, -rank - 1, -1)
-    }
-    if rank > 1:
-        lines["of the flat output"] = [mask.ravel() for mask in masks]
-    for pattern in (_tail, _ends, _beyond, _lane):
-        if found := [(where, words) for where, each in lines.items() if (words := pattern(each))]:
-            axes = [where for where, _ in found if "axis" in where]
-            # The end of the flat output lies in a corner too.
-            is_flat_end = all(mask.ravel()[np.argmax(mask) :].all() for mask in masks)
-            if pattern is _tail and len(axes) > 1 and not is_flat_end:
-                return f"in the corner tile, the tail {' and '.join(axes)}"
-            where, words = found[-1 if pattern is _tail and is_flat_end else 0]
-            return words.format(where)
-        if pattern is _tail and rank > 1 and (words := _edges(masks, rank)):
-            return words
-    return None
+    found: list[tuple[float, str]] = []
+    tails = []
+    for axis in (*range(-1, -rank - 1, -1), *([None] if rank > 1 else [])):
+        lines = [mask.ravel() if axis is None else _projected(mask, axis) for mask in masks]
+        where = "of the flat output" if axis is None else f"along axis {axis}"
+        for words, part in _parts_of_a_line(lines):
+            regions = [part(line.size) for line in lines]
+            if _is_confined(lines, regions):
+                shares = np.array([region.mean() for region in regions])
+                found.append((shares.sum(), words.format(where)))
+                tails += [(shares, where)] if axis and "tail" in words else []
+                break
+    for (shares, one), (others, other) in combinations(tails, 2):
+        found.append(((shares * others).sum(), f"in the corner tile, the tail {one} and {other}"))
+    for words, regions in _frames(masks, rank):
+        found.append((sum(region.mean() for region in regions), words))
+    return min(found, key=lambda each: each[0])[1] if found else None
 
 
 def _projected(mask: Mask, axis: int) -> Mask:
@@ -196,80 +200,64 @@ def _is_confined(masks: Sequence[Mask], regions: Sequence[Mask]) -> bool:
     return bool(surprise < math.log(_CHANCE))
 
 
-def _past_whole_tiles(length: int, tile: int) -> Mask:
-    return np.arange(length) >= length // tile * tile
+def _between(start: int, stop: int | None, step: int, length: int) -> Mask:
+    region = np.zeros(length, bool)
+    region[start:stop:step] = True
+    return region
 
 
-def _border(length: int, width: int) -> Mask:
-    return np.asarray(np.minimum(np.arange(length), np.arange(length)[::-1]) < width)
+def _tail(tile: int, length: int) -> Mask:
+    return _between(length // tile * tile, None, 1, length)
 
 
-def _tail(lines: Sequence[Mask]) -> str | None:
-    for tile in TILES:
-        if _is_confined(lines, [_past_whole_tiles(line.size, tile) for line in lines]):
-            return f"in the tail {{}}, after the last whole tile of {tile}"
-    return None
+def _border(width: int, length: int) -> Mask:
+    return ~_between(width, -width, 1, length)
 
 
-def _ends(lines: Sequence[Mask]) -> str | None:
+def _parts_of_a_line(lines: Sequence[Mask]) -> list[tuple[str, Part]]:
+    """The parts of one axis that a fault may keep to, the smallest first."""
+
+    def places(count: int) -> str:
+        return f"{count:,} places" if count > 1 else "place"
+
+    parts: list[tuple[str, Part]] = [
+        (f"in the tail {{}}, after the last whole tile of {tile}", partial(_tail, tile))
+        for tile in TILES
+    ]
     for count in (1, 2, 3, 4, 8, 16, 32, 64, 128):
-        firsts = [np.arange(line.size) < count for line in lines]
-        lasts = [first[::-1] for first in firsts]
-        both = [_border(line.size, count) for line in lines]
-        for which, regions in (("last", lasts), ("first", firsts), ("first and last", both)):
-            is_narrow = any(4 * region.sum() <= region.size for region in regions)
-            if is_narrow and _is_confined(lines, regions):
-                return f"in the {which} {f'{count} places' if count > 1 else 'place'} {{}}"
-    return None
-
-
-def _beyond(lines: Sequence[Mask]) -> str | None:
+        if 4 * count <= max(line.size for line in lines):
+            parts += [
+                (f"in the last {places(count)} {{}}", partial(_between, -count, None, 1)),
+                (f"in the first {places(count)} {{}}", partial(_between, 0, count, 1)),
+                (f"in the first and last {places(count)} {{}}", partial(_border, count)),
+            ]
     start = min(int(np.argmax(line)) for line in lines)
-    is_most = all(line[start:].mean() > 0.5 for line in lines)
-    if start and is_most and _is_confined(lines, [np.arange(x.size) >= start for x in lines]):
-        return f"after the first {f'{start:,} places' if start > 1 else 'place'} {{}}"
-    return None
+    if start and all(line[start:].mean() > 0.5 for line in lines):
+        parts.append((f"after the first {places(start)} {{}}", partial(_between, start, None, 1)))
+    for tile in TILES if any(np.count_nonzero(line) > 1 for line in lines) else ():
+        words = f"in place {start % tile} of each tile of {tile} {{}}"
+        parts.append((words, partial(_between, start % tile, None, tile)))
+    return sorted(parts, key=lambda each: sum(each[1](line.size).mean() for line in lines))
 
 
-def _lane(lines: Sequence[Mask]) -> str | None:
-    for tile in reversed(TILES):
-        lane = int(np.argmax(lines[0])) % tile
-        is_periodic = any(np.count_nonzero(line) > 1 for line in lines)
-        if is_periodic and _is_confined(lines, [np.arange(x.size) % tile == lane for x in lines]):
-            return f"in place {lane} of each tile of {tile} {{}}"
-    return None
-
-
-def _edges(masks: Sequence[Mask], rank: int) -> str | None:
-    """The partial tiles of two axes together, or the border that padding touches."""
-
-    def framed(mask: Mask, axes: Sequence[int], edge: Callable[[int], Mask]) -> Mask:
-        region = np.zeros(mask.shape, bool)
-        for axis in axes:
-            np.moveaxis(region, axis, 0)[edge(mask.shape[axis])] = True
-        return region
-
-    def needs(axes: Sequence[int], edge: Callable[[int], Mask]) -> bool:
-        regions = [framed(mask, axes, edge) for mask in masks]
-        fewer = [
-            [framed(mask, rest, edge) for mask in masks]
-            for rest in combinations(axes, len(axes) - 1)
-        ]
-        # One wrong row or column is a single accident, so the region must be mostly wrong.
-        is_filled = sum(map(np.count_nonzero, masks)) > sum(map(np.count_nonzero, regions)) / 4
-        is_least = not any(_is_confined(masks, each) for each in fewer)
-        return is_filled and is_least and _is_confined(masks, regions)
-
-    for count in (2, 3):
-        for axes in combinations(range(-1, -rank - 1, -1), count):
-            names = " and ".join(map(str, reversed(axes)))
-            for width in (1, 2, 3):
-                if needs(axes, partial(_border, width=width)):
-                    return f"on the border of axes {names}, {width} deep, as with wrong padding"
-            for tile in TILES[:8]:
-                if needs(axes, partial(_past_whole_tiles, tile=tile)):
-                    return f"in the edge tiles of axes {names}, after the last whole tile of {tile}"
-    return None
+def _frames(masks: Sequence[Mask], rank: int) -> Iterator[tuple[str, list[Mask]]]:
+    """The partial tiles of several axes together, or the border that padding touches."""
+    edges = [
+        *((f"on the border of axes {{}}, {n} deep", partial(_border, n)) for n in (1, 2, 3)),
+        *(
+            (f"in the edge tiles of axes {{}}, after whole tiles of {tile}", partial(_tail, tile))
+            for tile in TILES[:8]
+        ),
+    ]
+    wrong = sum(map(np.count_nonzero, masks))
+    for axes in (each for count in (2, 3) for each in combinations(range(-rank, 0), count)):
+        for words, edge in edges:
+            regions = [np.zeros(mask.shape, bool) for mask in masks]
+            for region, axis in product(regions, axes):
+                np.moveaxis(region, axis, 0)[edge(region.shape[axis])] = True
+            # One wrong row or column is a single accident, so the region must be mostly wrong.
+            if 4 * wrong > sum(map(np.count_nonzero, regions)) and _is_confined(masks, regions):
+                yield words.format(" and ".join(map(str, axes))), regions
 
 
 def by_input(failures: Failures, name: str) -> str | None:

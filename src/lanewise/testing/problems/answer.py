@@ -69,7 +69,7 @@ class Answer(UserFunction):
 
     def __init__(self, choice: AnswerChoice) -> None:
         assert choice.impl is not None
-        # The base class wraps the arrays, and this function hands them back to `_bind`.
+        # The base class wraps the arrays, and this function hands them back to `bind`.
         super().__init__(lambda *tensors: tensors, choice.impl, {}, choice.arrays)
         if self.device == "cuda" and not torch.cuda.is_available():
             raise ValueError("--arrays torch:cuda needs a GPU that PyTorch can use")
@@ -85,12 +85,12 @@ class Answer(UserFunction):
         """What is called in place of the model. A subclass may compile it."""
         return model
 
-    def _bind(self, call: Call) -> Prepared:
+    def bind(self, call: Call) -> Prepared:
         setup: Setup = call.options["sizes"]
         count = len(call.arrays) - len(setup.weights)
         instance = self._instance(setup)
         instance.load(dict(zip(setup.weights, call.arrays[count:], strict=True)))
-        wrapped = super()._bind(Call(call.operator, call.arrays[:count]))
+        wrapped = super().bind(Call(call.operator, call.arrays[:count]))
         given = wrapped.run()
         tensors = setup.folding.unfolded(given) if setup.folding else given
         if setup.changes_inputs:

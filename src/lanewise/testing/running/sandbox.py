@@ -14,11 +14,10 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from multiprocessing.process import BaseProcess
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from lanewise.peers import Choice
 from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.system import processes
 from lanewise.testing.running.trial import Identity, describe, identify
@@ -27,11 +26,20 @@ _LOADING_SECONDS = 300.0
 _GRACE_SECONDS = 2.0
 _LAST_WORDS_BYTES = 300
 
-Source = Choice | Implementation
+
+class Loadable(Protocol):
+    """What a child process loads for its jobs, as a `Choice` is."""
+
+    def load(self) -> Any: ...
+
+
+Source = Loadable | Implementation
 
 
 class Died(Exception):
     """The child ended during a job. The message says how."""
+
+    status: int | None = None
 
 
 class Hung(Died):
@@ -93,7 +101,9 @@ class Sandbox:
         context: Any = multiprocessing.get_context(method)
         if method == "forkserver":
             context.set_forkserver_preload([__name__, "ml_dtypes", type(source).__module__])
-        sent = source if method == "fork" or isinstance(source, Choice) else _pickled(source)
+        sent = (
+            _pickled(source) if isinstance(source, Implementation) and method != "fork" else source
+        )
         self._log = tempfile.NamedTemporaryFile(prefix="lanewise-")  # noqa: SIM115
         self._connection, theirs = context.Pipe()
         process = context.Process(
@@ -112,7 +122,7 @@ class Sandbox:
             return "spawn"
         # Not every live function can be pickled, so its child is a fork of this process. Any other
         # comes from a clean server, which has no CUDA context and no threads to lose.
-        return "forkserver" if isinstance(self._source, Choice) else "fork"
+        return "fork" if isinstance(self._source, Implementation) else "forkserver"
 
     def _autopsy(self, process: BaseProcess) -> Died:
         process.join(_GRACE_SECONDS)
@@ -123,7 +133,9 @@ class Sandbox:
         if status == processes.TIMED_OUT:
             return Hung(f"did not return within {self._limit:.3g} s")
         how = processes.describe_exit(status)
-        return Died(f"{how} after printing: {printed[-1]}" if printed else how)
+        died = Died(f"{how} after printing: {printed[-1]}" if printed else how)
+        died.status = status
+        return died
 
 
 def _pickled(implementation: Implementation) -> bytes:
@@ -199,12 +211,11 @@ def _isolate(log: str) -> None:
         sys.modules["torch"].set_num_threads(1)
 
 
-def _load(source: Source | bytes) -> Implementation | Exception:
+def _load(source: Source | bytes) -> Any:
     try:
         if isinstance(source, bytes):
-            unpickled: Implementation = pickle.loads(source)
-            return unpickled
-        return source.load() if isinstance(source, Choice) else source
+            return pickle.loads(source)
+        return source if isinstance(source, Implementation) else source.load()
     except NotInstalled as error:
         return error
     except (ValueError, OSError) as error:
