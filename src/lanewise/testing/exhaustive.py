@@ -48,6 +48,8 @@ def _settle(examiner: Examiner, options: Mapping[str, Any], start: int) -> bool:
         suspects, worst = examiner.subject.sandbox.result()
     except NotCovered as error:
         examiner.row.count("exhaustive", "not covered", str(error))
+        if examiner.row.checked and not examiner.subject.peer:
+            examiner.row.unjudged = f"it declined the values from {start:#010x} on: {error}"
         return False
     except Died:
         suspects, worst = _block(start), None

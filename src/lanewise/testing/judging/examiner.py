@@ -34,7 +34,6 @@ _MOST_HANGS = 3
 _MOST_RESTARTS = 4
 _MOST_FINDINGS = 8
 _SHRINKING_SECONDS = 4.0
-_RUN_TWICE_UP_TO = 1 << 14
 _REPEATS = {"user": 1100, "peer": 0, "own": 16}
 # A kernel that runs fewer cases than this, and under a tenth of them all, has shown too little.
 _FEW_CASES = 50
@@ -213,8 +212,6 @@ class Examiner:
             return [Placement("neither", repeats=repeats), Placement("neither", reused=True)]
         if self.subject.peer:
             return [Placement("neither")]
-        if case.size > _RUN_TWICE_UP_TO and self.standard.audience.strides == "dense":
-            return [Placement("end")]
         return [Placement("end"), Placement("start")]
 
     def _submit(self, case: Case, expected: Expected, placements: list[Placement]) -> None:
