@@ -236,12 +236,18 @@ def row_functions():
     yield case(softmax, noise((5, 4096), "bfloat16"))
     yield case(softmax, noise((3, 53, 100), "float32", special=0.001))
     yield case(quantized_norm, noise((9, 2048), "bfloat16"), noise(2048, "float32"))
-    yield case(centred, cancelling(np.random.default_rng(0), (7, 3001), FORMATS["float32"]))
+    yield case(softmax, noise((1, 4096), "bfloat16"))
+    yield case(less_its_sum, cancelling(np.random.default_rng(0), (7, 3001), FORMATS["float32"]))
 
 
 @lw.fuse
 def difference(a, b):
     return lw.cast(a, "float32") - lw.cast(b, "float32")
+
+
+@lw.fuse
+def less_its_sum(x):
+    return x - lw.reduce_sum(x, -1, keepdims=True)
 
 
 @lw.fuse

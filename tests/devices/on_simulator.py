@@ -148,6 +148,12 @@ def test_one_launch_reads_each_row_once(name, dtype, driver):
     assert len(np.unique(stored["address"])) == len(stored)
 
 
+@pytest.mark.parametrize("shape", [(1, 4096), (2, 3, 40), (1000, 64), (5, 8192)])
+def test_softmax_is_one_launch(shape, driver):
+    assert_as_on_the_cpu(lambda: softmax(noise(shape, "bfloat16")))
+    assert driver.calls.count("cuLaunchKernel") == 1
+
+
 def test_every_config_of_a_transpose_and_of_blocks():
     variants.test_a_transposed_input("cuda")
     variants.assert_block_variants("cuda", noise((3, 640), "bfloat16"), SCHEMES["mxfp4"])

@@ -68,9 +68,9 @@ class TilePerGroup:
             return shared + word.offset if isinstance(word, Address) else constant(word, I64)
 
         for launches, counts in zip(self.runs, arguments.counts, strict=True):
-            size = math.prod(counts[1:], start=counts[0])
+            size = math.prod(counts, start=constant(1, I64))
             with when((tile >= 0) & (tile < size)):
-                index = unravel(tile, counts)
+                index = unravel(tile, counts) if counts else []
                 for kernel, launch in launches:
                     words = zip(leaves(launch.arguments), launch.moves, strict=True)
                     moved = [advanced(traced(word), index, moves) for word, moves in words]

@@ -99,6 +99,14 @@ class PipelineSchedule(Schedule[PipelineConfig]):
 
     def passes(self, config: PipelineConfig) -> list[Pass]:
         limits = self._target.tuning.planner._replace(tile_bytes=config.tile_bytes)
+        size = sum(layout.size * layout.format.size for layout in self._layouts.values())
+        is_small = size <= limits.tile_bytes * limits.most_budgets
+        if self._target.is_device and is_small and len(self._nodes) > 1:
+            # Launches are all that a small call costs, so one group takes it as a single tile.
+            written = {port.array for node in self._nodes for port in node.outputs}
+            whole = Pass(self._nodes, self._layouts, sorted(written - set(self._given)))
+            if self._fits_a_group(whole):
+                return [whole]
         passes = passes_of(self._nodes, self._layouts, self._given, self._may_refuse, limits)
         return [part for each in passes for part in self._as_it_can_run(each)]
 
@@ -114,14 +122,16 @@ class PipelineSchedule(Schedule[PipelineConfig]):
 
     def _as_it_can_run(self, each: Pass) -> list[Pass]:
         """A device takes the steps one by one, unless a group of its threads can hold a tile."""
-        if not (self._target.is_device and each.cuts):
-            return [each]
-        anywhere = {n: Operand(Address(n), layout) for n, layout in self._layouts.items()}
-        # A group could not stop the others once it had found input to refuse.
-        may_refuse = any(map(self._may_refuse, each.nodes))
-        if not may_refuse and in_groups(self._target, self._tiled(each, anywhere, 0)):
+        if not (self._target.is_device and each.cuts) or self._fits_a_group(each):
             return [each]
         return [Pass([node], self._layouts) for node in each.nodes]
+
+    def _fits_a_group(self, each: Pass) -> bool:
+        # A group could not stop the others once it had found input to refuse.
+        if any(map(self._may_refuse, each.nodes)):
+            return False
+        anywhere = {n: Operand(Address(n), layout) for n, layout in self._layouts.items()}
+        return in_groups(self._target, self._tiled(each, anywhere, 0)) is not None
 
     def _trial(self, config: PipelineConfig) -> list[Launch]:
         """A run that stops at the last check and writes only to temporaries."""
@@ -149,7 +159,7 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         arrays |= self._given
         launches: list[Launch] = []
         for each in passes:
-            if each.cuts:
+            if each.cuts or len(each.nodes) > 1:
                 tiled = self._tiled(each, arrays, end)
                 launch = in_groups(self._target, tiled) if self._target.is_device else tiled
                 assert launch is not None
