@@ -19,9 +19,11 @@ __all__ = [
     "Spec",
     "Tile",
     "avg_pool",
+    "binomial",
     "cast",
     "dequantize",
     "fuse",
+    "gamma",
     "get_num_threads",
     "l2_pool",
     "max_pool",
@@ -36,6 +38,7 @@ __all__ = [
     "set_num_threads",
     "sum_pool",
     "targets",
+    "uniform",
     "use_target",
 ]
 
@@ -43,13 +46,12 @@ if TYPE_CHECKING:
     from lanewise.ops.cast import cast
     from lanewise.ops.fuse import fuse
     from lanewise.ops.noise import SharedSeed
-    from lanewise.ops.normal import normal
     from lanewise.ops.plan import Plan, plan
-    from lanewise.ops.poisson import poisson
     from lanewise.ops.pooling import ArmQ, avg_pool, l2_pool, max_pool, sum_pool
     from lanewise.ops.prelu import prelu
     from lanewise.ops.quantize import dequantize, quantize
     from lanewise.ops.reduce import reduce_max, reduce_min, reduce_sum
+    from lanewise.ops.sampling import binomial, gamma, normal, poisson, uniform
     from lanewise.ops.seeding import Tile
     from lanewise.schemes import Quantized, Scheme
 else:

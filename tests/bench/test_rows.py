@@ -11,7 +11,7 @@ from lanewise.bench.catalogue import benchmark_of
 from lanewise.bench.workload import Workload
 from lanewise.testing.definition.benchmark import Row
 from lanewise.testing.families import DEFINITIONS
-from lanewise.testing.families.poisson.benchmark import RateRange
+from lanewise.testing.families.sampling.benchmark import MeanRange
 
 
 def select(operators, **how):
@@ -70,7 +70,7 @@ ROWS = [
     Row("max_pool", "int8", (4, 25, 30, 30), {"size": 2}),
     Row("avg_pool", "float32", (4, 25, 30, 30), {"size": 3}),
     Row("l2_pool", "float16", (1, 7, 7, 8), {"size": "global", "channels_last": True}),
-    Row("poisson", "float32", (8,), {"samples": 4}, RateRange(8, 16)),
+    Row("poisson", "float32", (8,), {"samples": 4}, MeanRange(8, 16)),
 ]
 
 
@@ -100,12 +100,12 @@ def test_only_others_may_add_in_the_results_precision():
 
 
 def test_another_sampler_is_judged_by_mean_and_variance():
-    row = Row("poisson", "float64", (20_000,), values=RateRange(30, 60))
+    row = Row("poisson", "float64", (20_000,), values=MeanRange(30, 60))
     work, random = workload(row), np.random.default_rng(5)
     (rate,) = work.call(with_out=False).arrays
     assert work.fault(random.poisson(rate), False) is None
     assert "mean" in work.fault(random.poisson(rate * 1.02), False)
     assert "variance" in work.fault(np.rint(rate).astype(np.int64), False)
-    few = workload(replace(row, shape=(2,), values=RateRange(1, 2)))
+    few = workload(replace(row, shape=(2,), values=MeanRange(1, 2)))
     (rate,) = few.call(with_out=False).arrays
     assert not any(few.fault(random.poisson(rate), False) for _ in range(2000))

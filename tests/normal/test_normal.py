@@ -14,9 +14,8 @@ from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map
 from lanewise.kernels.sampling.normal import central_quantile, is_in_tail, tail_quantile
 from lanewise.lang import U32, Type, where
-from lanewise.reference.gaussian import TOLERANCE, normal_quantile
+from lanewise.reference.continuous import TOLERANCE, normal_quantile
 from lanewise.runtime.arrays import evaluate, input_views
-from lanewise.testing.families.normal import NormalDraws
 
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float32", "float64"])
 MEANS = np.random.default_rng(0).uniform(-50, 50, (37, 90)).astype("float32")
@@ -168,22 +167,6 @@ def test_std_decides_the_library_when_the_mean_is_a_number():
     assert_same(expected, lw.normal(std=tensor, seed=4).numpy())
     assert_same(expected, lw.plan(lw.normal, 0, tensor, seed=4)(0, tensor).numpy())
     assert lw.normal(std=xarray.DataArray(MEANS, dims=("y", "x"))).dims == ("y", "x")
-
-
-def rejected(z):
-    return [each.expected for each in NormalDraws((), np.zeros(()), np.ones(())).rejections(z)]
-
-
-def test_the_checker_passes_good_samplers_and_names_faults():
-    random = np.random.default_rng(5)
-    z = random.standard_normal(2**18)
-    assert not rejected(z)
-    assert not rejected(lw.normal(samples=2**18, seed=1))
-    assert "the given mean" in rejected(z + 0.02)
-    assert "the given std" in rejected(z * 1.02)
-    assert "independent draws" in rejected(np.tile(z[: 2**17], 2))
-    assert "the normal distribution" in rejected(random.uniform(-(3**0.5), 3**0.5, 2**18))
-    assert "beyond 3.5" in rejected(z.clip(-3.4, 3.4))[-1]
 
 
 def test_normal_and_poisson_are_independent():

@@ -36,7 +36,7 @@ def steps(rates, reach, count):
     k = np.maximum(mean + np.sqrt(mean) * z + (z * z + 2) / 6, 1).astype(np.int64)
     fresh = np.diff(k, prepend=0) != 0
     rate, k = np.broadcast_to(rate, k.shape)[fresh], k[fresh]
-    below, above = reference.poisson_cdf(k - 1, rate), reference.poisson_sf(k - 1, rate)
+    below, above = reference.POISSON.cdf(k - 1, rate), reference.POISSON.sf(k - 1, rate)
     return rate, k, above < below, np.minimum(below, above)
 
 

@@ -39,7 +39,7 @@ def around_steps(dtype, distances):
 
 
 def assert_exact(rate, bits):
-    right = reference.poisson_allows(settled(rate, bits), bits, rate, band=BAND)
+    right = reference.POISSON.allows(settled(rate, bits), bits, rate, band=BAND)
     rate, bits = np.broadcast_arrays(rate, bits)
     assert right.all(), (rate[~right], bits[~right])
 

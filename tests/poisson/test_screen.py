@@ -10,7 +10,8 @@ from lanewise import reference
 from lanewise.formats import FORMATS
 from lanewise.kernels.sampling import poisson
 from lanewise.kernels.sampling.coefficients import ROUGH_SKEW
-from lanewise.kernels.sampling.counts import LEAST_TAIL, UNDECIDED, exp_minus, rough_normal_quantile
+from lanewise.kernels.sampling.counts import LEAST_TAIL, UNDECIDED, rough_normal_quantile
+from lanewise.kernels.sampling.elementary import exp_minus
 from lanewise.kernels.schedules.sample import RegisterBatch
 from lanewise.lang import F64, I32, U32, Variable, constant, loop, maximum, multiply_add, where
 
@@ -130,7 +131,7 @@ def assert_right_where_decided(rate, high):
     for low in 0, 2**32 - 1:
         bits = high[decided].astype("u8") << 32 | low
         # Right even against a band turned inwards, so the exact pass has no choice to make.
-        right = reference.poisson_allows(counts[decided], bits, rate[decided], band=-1e-10)
+        right = reference.POISSON.allows(counts[decided], bits, rate[decided], band=-1e-10)
         assert right.all(), (rate[decided][~right], bits[~right])
     return decided.mean()
 

@@ -66,7 +66,7 @@ def test_tails_against_sums_of_the_mass_function(rate):
             below, mass = below + mass, mass * rate / (k + 1)
             cdf.append(float(below))
             sf.append(float(1 - below))
-    for function, expected in [(reference.poisson_cdf, cdf), (reference.poisson_sf, sf)]:
+    for function, expected in [(reference.POISSON.cdf, cdf), (reference.POISSON.sf, sf)]:
         k = np.flatnonzero(np.array(expected) > 1e-22)
         np.testing.assert_allclose(function(k, rate), np.array(expected)[k], rtol=1e-11)
 
@@ -75,7 +75,7 @@ def test_tails_against_sums_of_the_mass_function(rate):
 def test_tails_against_the_integral_of_the_gamma_density(rate):
     for z in (-9.5, -5, -0.3, 0, 1, 5, 9.5):
         k = int(rate) + int(z * math.sqrt(rate))
-        function = reference.poisson_sf if z > 0 else reference.poisson_cdf
+        function = reference.POISSON.sf if z > 0 else reference.POISSON.cdf
         assert function(k, rate) == pytest.approx(tail(k, rate, z > 0), rel=1e-12, abs=0)
 
 
@@ -83,9 +83,9 @@ def test_tails_against_the_integral_of_the_gamma_density(rate):
 def test_a_count_is_allowed_and_its_neighbours_are_not(rate):
     counts = reference.poisson(rate, samples=500, seed=3)
     bits = reference.uniform_bits(3, 0, np.arange(500))
-    assert reference.poisson_allows(counts, bits, rate).all()
+    assert reference.POISSON.allows(counts, bits, rate).all()
     for other in (counts - 1, counts + 1):
-        assert not reference.poisson_allows(other, bits, rate, band=0).any()
+        assert not reference.POISSON.allows(other, bits, rate, band=0).any()
     assert reference.poisson_accepts(counts, rate, samples=500, seed=3).all()
     assert not reference.poisson_accepts(counts + 2, rate, samples=500, seed=3).any()
 
@@ -93,11 +93,11 @@ def test_a_count_is_allowed_and_its_neighbours_are_not(rate):
 @pytest.mark.parametrize("k", [2, 25])
 def test_either_neighbour_is_allowed_only_within_the_band(k):
     lower = k < 9
-    step = float((reference.poisson_cdf if lower else reference.poisson_sf)(k, 9.0))
+    step = float((reference.POISSON.cdf if lower else reference.POISSON.sf)(k, 9.0))
     for distance, allowed in [(0.5e-10, 2), (-0.5e-10, 2), (2e-10, 1), (-2e-10, 1)]:
         bits = int(step * (1 + distance) * 2**64)
         bits = bits if lower else 2**64 - 1 - bits
-        assert reference.poisson_allows([k - 1, k, k + 1, k + 2], bits, 9.0).sum() == allowed
+        assert reference.POISSON.allows([k - 1, k, k + 1, k + 2], bits, 9.0).sum() == allowed
 
 
 def test_invalid_rates_and_narrow_types():

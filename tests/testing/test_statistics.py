@@ -4,30 +4,83 @@ import numpy as np
 import pytest
 
 from lanewise.formats import format_of
-from lanewise.testing.definition import randomness
 from lanewise.testing.definition.cases import Audience, Sweep
 from lanewise.testing.families import DEFINITIONS
-from lanewise.testing.families.poisson import statistics
+from lanewise.testing.families.sampling import laws, statistics
 from lanewise.testing.session import MOST_IMPLEMENTATIONS
 
 
+@pytest.mark.slow
 def test_a_whole_run_stays_under_one_false_alarm_in_ten_thousand():
-    poisson = DEFINITIONS["poisson"]
-    sweeps = (Sweep("poisson", each, Audience("user"), {}, 0, True) for each in poisson.types)
-    samples = 2 * sum(1 for sweep in sweeps for _ in poisson.cases(sweep))
-    assert MOST_IMPLEMENTATIONS * samples * randomness.FALSE_ALARM <= 1e-4
+    samplers = [each for each in DEFINITIONS.values() if each.is_random]
+    sweeps = [
+        (x, Sweep(x.name, type, Audience("user"), {}, 0, True))
+        for x in samplers
+        for type in x.types
+    ]
+    samples = 2 * sum(1 for sampler, sweep in sweeps for _ in sampler.cases(sweep))
+    assert MOST_IMPLEMENTATIONS * samples * statistics.FALSE_ALARM <= 1e-4
+
+
+def draws_of(name, sample, *parameters, seed=0):
+    given = tuple(np.full(sample.shape, float(x)) for x in parameters)
+    return statistics.Draws(
+        (sample,), getattr(laws, name.upper()), given, format_of(sample.dtype), seed
+    )
 
 
 @pytest.mark.parametrize(
-    ("rate", "dtype"), [(0.01, "int64"), (7, "int64"), (1e9, "int64"), (4096, "float16")]
+    ("name", "parameters", "dtype"),
+    [
+        ("poisson", [0.01], "int64"),
+        ("poisson", [7], "int64"),
+        ("poisson", [1e9], "int64"),
+        ("poisson", [4096], "float16"),
+        ("binomial", [30, 0.9], "int64"),
+        ("gamma", [1e-3, 1], "float32"),
+        ("gamma", [1e9, 2], "float64"),
+        ("uniform", [-1, 3], "float32"),
+    ],
 )
-def test_right_samples_are_rejected_no_more_often_than_stated(rate, dtype, monkeypatch):
-    """At a level high enough to see: seven tests of 1% each."""
-    for module in (statistics, randomness):
-        monkeypatch.setattr(module, "LEVEL", 0.01)
-    rng, rates, rejected = np.random.default_rng(0), np.full(500, float(rate)), 0
+def test_right_samples_are_rejected_no_more_often_than_stated(name, parameters, dtype, monkeypatch):
+    """At a level high enough to see: eight tests of 1% each."""
+    monkeypatch.setattr(statistics, "LEVEL", 0.01)
+    rng, rejected = np.random.default_rng(0), 0
     for seed in range(200):
-        counts = rng.poisson(rates).astype(dtype)
-        sample = statistics.PoissonDraws((counts,), rates, format_of(dtype), seed)
-        rejected += sample.missed((counts,)).any()
-    assert 0 < rejected <= 14
+        sample = getattr(rng, name)(*parameters, 500).astype(dtype)
+        rejected += draws_of(name, sample, *parameters, seed=seed).missed((sample,)).any()
+    assert 0 < rejected <= 16
+
+
+def normal_stand_in(rng, size):
+    return np.rint(rng.normal(65, 60.775**0.5, size)).astype("int64")
+
+
+def cube_of_normal(rng, size):
+    """Wilson and Hilferty's approximation, which is Marsaglia and Tsang's without rejection."""
+    return abs(2 / 3 * (1 + rng.normal(size=size) / 6**0.5) ** 3)
+
+
+FAULTS = [
+    ("normal", (0, 1), lambda rng, size: rng.normal(0.02, 1, size), "mean"),
+    ("normal", (0, 1), lambda rng, size: rng.normal(0, 1.02, size), "variance"),
+    ("normal", (0, 1), lambda rng, size: np.tile(rng.normal(size=size // 2), 2), "independent"),
+    ("normal", (0, 1), lambda rng, size: rng.uniform(-(3**0.5), 3**0.5, size), "distribution"),
+    ("normal", (0, 1), lambda rng, size: rng.normal(size=size).clip(-3.4, 3.4), "far tails"),
+    ("binomial", (1000, 0.065), normal_stand_in, "distribution"),
+    ("binomial", (1000, 0.065), lambda rng, size: rng.poisson(65, size), "variance"),
+    ("binomial", (100, 0.3), lambda rng, size: rng.binomial(101, 0.3, size), "mean"),
+    ("binomial", (10**7, 0.3), lambda rng, size: rng.binomial(10**7, 0.3, size) & -2, "residues"),
+    ("gamma", (1, 1), cube_of_normal, "distribution"),
+    ("gamma", (12, 3), lambda rng, size: rng.gamma(12, 3.03, size), "mean"),
+    ("gamma", (0.01, 1), lambda rng, size: rng.gamma(0.01, 1, size).clip(1e-38), "distribution"),
+    ("uniform", (0, 1), lambda rng, size: rng.integers(256, size=size) / 256, "far tails"),
+    ("uniform", (0, 1), lambda rng, size: rng.random(size) * 1.001, "likely"),
+]
+
+
+@pytest.mark.parametrize(("name", "parameters", "sampler", "named"), FAULTS)
+def test_a_fault_is_named(name, parameters, sampler, named):
+    sample = sampler(np.random.default_rng(5), 2**17)
+    rejections = draws_of(name, sample, *parameters).rejections(sample)
+    assert any(named in each.expected for each in rejections)

@@ -7,7 +7,6 @@ BUILT_IN = {
     "lanewise.ops.reduce": ("reduce_max", "reduce_min", "reduce_sum"),
     "lanewise.ops.prelu": ("prelu",),
     "lanewise.ops.pooling": ("ArmQ", "avg_pool", "l2_pool", "max_pool", "sum_pool"),
-    "lanewise.ops.poisson": ("poisson",),
-    "lanewise.ops.normal": ("normal",),
+    "lanewise.ops.sampling": ("poisson", "binomial", "normal", "uniform", "gamma"),
     "lanewise.ops.quantize": ("dequantize", "quantize"),
 }

@@ -167,9 +167,9 @@ class Declaration:
     def lead(self, inputs: Sequence[Any]) -> int:
         """Which input decides the result's library and device.
 
-        It is the first, unless that one has a default, as a mean has, and is only a number.
+        It is the first, unless that is only a number, and has a default or is a sampler's.
         """
-        return leading(inputs) if self._first_has_default else 0
+        return leading(inputs) if self._first_gives_way else 0
 
     def describe(self, layouts: Sequence[Layout], **options: Any) -> Description:
         """Checks the layouts and options. Options that are left out take their defaults."""
@@ -191,9 +191,9 @@ class Declaration:
         return self.axis_namer(defaults | frozen_options(options))
 
     @cached_property
-    def _first_has_default(self) -> bool:
+    def _first_gives_way(self) -> bool:
         first = self.signature.parameters.get(self.inputs[0])
-        return first is not None and first.default is not first.empty
+        return "seed" in self.per_call or (first is not None and first.default is not first.empty)
 
 
 def argument_names(parameters: Sequence[str], count: int) -> list[str]:

@@ -12,8 +12,10 @@ import numpy as np
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Sample
 from lanewise.kernels.layout import Layout
+from lanewise.kernels.sampling.sampler import Sampler
 from lanewise.ops.arguments import integer
 from lanewise.ops.declaration import PerCallArguments, Words
+from lanewise.runtime.libraries.numpy import is_swapped
 
 Seed: TypeAlias = (
     "int | np.random.Generator | np.random.BitGenerator | np.random.SeedSequence | None"
@@ -42,8 +44,12 @@ def shape_of(value: Any, argument: str) -> tuple[int, ...]:
     return tuple(integer(extent, argument, 0) for extent in (value if many else [value]))
 
 
-def in_tile(sample: Sample, tile: Any, *inputs: Layout) -> Sample:
-    """The sample with the indices that `tile` gives it."""
+def sample_of(sampler: Sampler, samples: Any, tile: Any, dtype: object, *inputs: Layout) -> Sample:
+    """Checks the arguments that every sampler has."""
+    for name, layout in zip(sampler.names, inputs, strict=True):
+        if layout.format.kind == "complex":
+            raise TypeError(f"{name} has type {layout.format}, but it must be real")
+    sample = Sample(sampler, shape_of(samples, "samples"), swapped=is_swapped(dtype))
     if tile is None:
         return sample
     if not isinstance(tile, Tile):

@@ -16,6 +16,7 @@ import numpy as np
 from lanewise.formats import FORMATS, Format, format_of
 from lanewise.peers.base import Array, Call, NotCovered
 from lanewise.peers.library import Arguments, Peer, Ways, lacks, then, transposed
+from lanewise.reference import float_type
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, scheme_of
 
 
@@ -354,73 +355,93 @@ def walks(space: tuple[int, ...], call: Call) -> tuple[PoolAxis, ...]:
 
 
 @dataclass(frozen=True)
-class PoissonArguments(Arguments):
-    operators = ("poisson",)
+class DrawArguments(Arguments):
+    """Those of any sampler."""
 
-    x: Array
+    parameters: tuple[Array, ...]
+    """Where the result is a float, they have its type."""
     samples: tuple[int, ...]
     seed: int
     to: Format
 
+    gives_counts: ClassVar[bool] = False
+
     @classmethod
-    def of(cls, call: Call) -> PoissonArguments:
-        option = call.options.get
+    def of(cls, call: Call) -> Self:
+        option, arrays = call.options.get, call.arrays
         lacks(
             stream=option("stream"),
             offset=option("offset"),
             tile=option("tile"),
             invalid=option("invalid", "raise") != "raise",
         )
+        to = format_of(option("dtype") or ("int64" if cls.gives_counts else float_type(*arrays)))
         return cls(
-            call.arrays[0],
+            arrays if cls.gives_counts else tuple(x.astype(to.dtype) for x in arrays),
             tuple(np.atleast_1d(option("samples", ())).tolist()),
             # Any kind of seed becomes one that every library takes.
             int(np.random.default_rng(option("seed")).integers(1, 2**63)),
-            format_of(option("dtype", "int64")),
+            to,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.samples + self.x.shape
-
-    @property
-    def is_invalid(self) -> bool:
-        rates = self.x.astype(np.float64)
-        return not ((rates >= 0) & (rates <= 2.0**62)).all()
-
-    def variants(self, peer: Peer, method: Callable[[PoissonArguments], Ways]) -> Iterator[Ways]:
-        yield (then(way, self._stored) for way in method(self))
-
-    def _stored(self, counts: Array) -> Array:
-        """A sampler is timed to its own type of count, such as PyTorch's floats."""
-        with np.errstate(invalid="ignore"):
-            return counts.astype(self.to.dtype, copy=False)
-
-
-@dataclass(frozen=True)
-class NormalArguments(Arguments):
-    operators = ("normal",)
-
-    mean: Array
-    std: Array
-    """Both have the result's type."""
-    shape: tuple[int, ...]
-    seed: int
-
-    @classmethod
-    def of(cls, call: Call) -> NormalArguments:
-        option = call.options.get
-        lacks(stream=option("stream"), offset=option("offset"), tile=option("tile"))
-        dtype = format_of(option("dtype", "float32")).dtype
-        mean, std = (array.astype(dtype) for array in call.arrays)
-        samples = np.atleast_1d(option("samples", ())).tolist()
-        # Any kind of seed becomes one that every library takes.
-        seed = int(np.random.default_rng(option("seed")).integers(1, 2**63))
-        return cls(mean, std, (*samples, *np.broadcast_shapes(mean.shape, std.shape)), seed)
+        return self.samples + np.broadcast_shapes(*(x.shape for x in self.parameters))
 
     @property
     def is_standard(self) -> bool:
-        return bool((self.mean == 0).all() and (self.std == 1).all())
+        """Whether the two parameters are 0 and 1 throughout."""
+        return all((x == number).all() for number, x in enumerate(self.parameters))
+
+    @property
+    def is_invalid(self) -> bool:
+        with np.errstate(invalid="ignore"):
+            sizes = self.sizes(*(x.astype(np.float64) for x in self.parameters))
+        return not all((np.isfinite(x) & (x >= 0)).all() for x in sizes)
+
+    def sizes(self, *parameters: Array) -> Sequence[Array]:
+        """What must be finite and at least 0."""
+        return parameters
+
+    def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
+        yield (then(way, self._stored) for way in method(self))
+
+    def _stored(self, draws: Array) -> Array:
+        """A sampler is timed to its own type of result, such as PyTorch's float counts."""
+        with np.errstate(invalid="ignore"):
+            return draws.astype(self.to.dtype, copy=False)
+
+
+class PoissonArguments(DrawArguments):
+    operators, gives_counts = ("poisson",), True
+
+    def sizes(self, *parameters: Array) -> Sequence[Array]:
+        return *parameters, 2.0**62 - parameters[0]
+
+
+class BinomialArguments(DrawArguments):
+    operators, gives_counts = ("binomial",), True
+
+    def sizes(self, *parameters: Array) -> Sequence[Array]:
+        return *parameters, 1 - parameters[1]
+
+
+class NormalArguments(DrawArguments):
+    operators = ("normal",)
+
+    def sizes(self, *parameters: Array) -> Sequence[Array]:
+        return ()
+
+
+class UniformArguments(DrawArguments):
+    operators = ("uniform",)
+
+    def sizes(self, *parameters: Array) -> Sequence[Array]:
+        return [parameters[1] - parameters[0]]
+
+
+class GammaArguments(DrawArguments):
+    operators = ("gamma",)
 
 
 SCHEME_FIELDS = tuple(field.name for field in fields(Scheme))

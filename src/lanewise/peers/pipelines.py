@@ -9,10 +9,9 @@ import numpy as np
 
 from lanewise.ops.cast import cast
 from lanewise.ops.fuse import fuse
-from lanewise.ops.normal import normal
-from lanewise.ops.poisson import poisson
 from lanewise.ops.pooling import max_pool, sum_pool
 from lanewise.ops.prelu import prelu
+from lanewise.ops.sampling import normal, poisson
 
 CAMERA, GATED, AFFINE, PRELU_POOL = (
     f"{__name__}:{name}" for name in ("camera", "gated", "affine", "prelu_pool")

@@ -7,9 +7,17 @@ and sums use the processor's arithmetic, so they need flush-to-zero to be off. A
 
 from lanewise.reference.bits import codes, from_codes, is_nan, same_bits
 from lanewise.reference.casting import cast, cast_float32_range
-from lanewise.reference.distribution import poisson_allows, poisson_cdf, poisson_sf
+from lanewise.reference.continuous import (
+    float_type,
+    gamma,
+    gamma_accepts,
+    normal,
+    normal_accepts,
+    uniform,
+    uniform_accepts,
+)
+from lanewise.reference.distribution import BINOMIAL, POISSON, gamma_tail
 from lanewise.reference.estimates import Estimate
-from lanewise.reference.gaussian import normal, normal_accepts
 from lanewise.reference.pooling import (
     avg_pool,
     avg_pool_exact,
@@ -22,18 +30,34 @@ from lanewise.reference.pooling import (
 from lanewise.reference.quantization import dequantize, quantize
 from lanewise.reference.rectifier import prelu
 from lanewise.reference.reduction import reduce_max, reduce_min
-from lanewise.reference.sampling import philox, poisson, poisson_accepts, positions, uniform_bits
+from lanewise.reference.sampling import (
+    binomial,
+    binomial_accepts,
+    philox,
+    poisson,
+    poisson_accepts,
+    positions,
+    uniform_bits,
+)
 from lanewise.reference.summation import reduce_sum
 
 __all__ = [
+    "BINOMIAL",
+    "POISSON",
     "Estimate",
     "avg_pool",
     "avg_pool_exact",
+    "binomial",
+    "binomial_accepts",
     "cast",
     "cast_float32_range",
     "codes",
     "dequantize",
+    "float_type",
     "from_codes",
+    "gamma",
+    "gamma_accepts",
+    "gamma_tail",
     "is_nan",
     "l2_pool",
     "l2_pool_exact",
@@ -43,9 +67,6 @@ __all__ = [
     "philox",
     "poisson",
     "poisson_accepts",
-    "poisson_allows",
-    "poisson_cdf",
-    "poisson_sf",
     "positions",
     "prelu",
     "quantize",
@@ -55,5 +76,7 @@ __all__ = [
     "same_bits",
     "sum_pool",
     "sum_pool_exact",
+    "uniform",
+    "uniform_accepts",
     "uniform_bits",
 ]

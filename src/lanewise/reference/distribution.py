@@ -1,4 +1,4 @@
-"""The Poisson distribution function, to a relative 1e-11 in both tails, for rates to 2^62.
+"""The Poisson and binomial distribution functions, to a relative 1e-11 in both tails.
 
 A uniform u is given by its 64 bits: u = (bits + 1/2) / 2^64. Integers stay integers, since a
 float64 cannot hold all 64 bits, and a count's distance from its rate must be exact.
@@ -6,7 +6,11 @@ float64 cannot hold all 64 bits, and a count's distance from its rate must be ex
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
+from numpy.polynomial.legendre import leggauss
 from numpy.polynomial.polynomial import polyval
 from scipy import special
 
@@ -18,6 +22,8 @@ BAND = 1e-10
 
 # SciPy's tails lose accuracy as the rate grows; the expansion gains it.
 _EXPANSION_FROM = 2000
+# The same holds for a binomial's variance, and for integrating.
+_INTEGRATED_FROM = 1000
 
 # Taylor coefficients in η of c0 to c3 in Temme's uniform expansion of the incomplete gamma ratio.
 _TEMME = (
@@ -47,44 +53,58 @@ def exact(x: object) -> Array:
         return np.asarray(x)
     array, format = operand(x)
     if format.kind == "complex":
-        raise TypeError(f"rate has type {format}; it must be real")
+        raise TypeError(f"a parameter has type {format}; it must be real")
     return cast(array, "int64", saturate=True) if format.is_integer else cast(array, "float64")
 
 
-def poisson_cdf(k: object, rate: object) -> Array:
-    """P(X ≤ k)."""
-    return _tail(exact(k), exact(rate), np.asarray(False))
+class Discrete(NamedTuple):
+    """A distribution of counts. Its functions take the parameters last, as `exact` gives them."""
 
+    tail: Callable[..., Array]
+    """Takes k and `upper`, and gives P(X > k) where that is true, and P(X ≤ k) elsewhere."""
+    guess: Callable[..., Array]
+    """Takes a normal quantile, and gives a count near the same quantile."""
+    is_valid: Callable[..., Array]
+    halves: tuple[int, int]
+    """The third word of Philox's counter, for the high and the low half of its uniform."""
 
-def poisson_sf(k: object, rate: object) -> Array:
-    """P(X > k)."""
-    return _tail(exact(k), exact(rate), np.asarray(True))
+    def cdf(self, k: object, *parameters: object) -> Array:
+        """P(X ≤ k)."""
+        return self.tail(*np.broadcast_arrays(exact(k), False, *map(exact, parameters)))
 
+    def sf(self, k: object, *parameters: object) -> Array:
+        """P(X > k)."""
+        return self.tail(*np.broadcast_arrays(exact(k), True, *map(exact, parameters)))
 
-def poisson_allows(k: object, bits: object, rate: object, band: float = BAND) -> Array:
-    """Where F(k - 1) < u ≤ F(k), allowing a relative error of `band` in the nearer tail."""
-    counts, rates, words = exact(k), exact(rate), np.asarray(bits, np.uint64)
-    return np.asarray(
-        _reaches(counts, words, rates, band) & ~_reaches(counts - 1, words, rates, -band)
-    )
+    def allows(self, k: object, bits: object, *parameters: object, band: float = BAND) -> Array:
+        """Where F(k - 1) < u ≤ F(k), allowing a relative error of `band` in the nearer tail."""
+        counts, words, given = exact(k), np.asarray(bits, np.uint64), list(map(exact, parameters))
+        is_enough = self._reaches(counts, words, given, band)
+        return np.asarray(is_enough & ~self._reaches(counts - 1, words, given, -band))
 
+    def quantile(self, bits: Array, *parameters: Array) -> Array:
+        """The least k with F(k) ≥ u, for flat arrays: a guess, then steps of one."""
+        upper, tail = _nearer_tail(bits)
+        k = np.maximum(self.guess(np.where(upper, -1, 1) * special.ndtri(tail), *parameters), 0)
 
-def quantile(bits: Array, rate: Array) -> Array:
-    """The least k with F(k) ≥ u, for flat arrays: a normal guess, then steps of one."""
-    upper, tail = _nearer_tail(bits)
-    z = np.where(upper, -1, 1) * special.ndtri(tail)
-    whole = rate.astype(np.int64)
-    beyond = np.rint((rate - whole) + np.sqrt(rate) * z + (z * z - 1) / 6)
-    k = np.maximum(whole + beyond.astype(np.int64), 0)
-    enough = _reaches(k, bits, rate)
-    rising, falling = np.flatnonzero(~enough), np.flatnonzero(enough)
-    while rising.size:
-        k[rising] += 1
-        rising = rising[~_reaches(k[rising], bits[rising], rate[rising])]
-    while falling.size:
-        falling = falling[_reaches(k[falling] - 1, bits[falling], rate[falling])]
-        k[falling] -= 1
-    return np.asarray(k, np.int64)
+        def reaches(at: Array, step: int = 0) -> Array:
+            return self._reaches(k[at] + step, bits[at], [x[at] for x in parameters])
+
+        enough = reaches(np.arange(k.size))
+        rising, falling = np.flatnonzero(~enough), np.flatnonzero(enough)
+        while rising.size:
+            k[rising] += 1
+            rising = rising[~reaches(rising)]
+        while falling.size:
+            falling = falling[reaches(falling, -1)]
+            k[falling] -= 1
+        return np.asarray(k, np.int64)
+
+    def _reaches(self, k: Array, bits: Array, given: list[Array], tolerance: float = 0) -> Array:
+        """Whether F(k) ≥ u. A positive tolerance makes that easier, a negative one harder."""
+        upper, u = _nearer_tail(bits)
+        tail = self.tail(*np.broadcast_arrays(k, upper, *given))
+        return np.where(upper, tail * (1 - tolerance) <= u, tail * (1 + tolerance) >= u)
 
 
 def _nearer_tail(bits: Array) -> tuple[Array, Array]:
@@ -93,16 +113,13 @@ def _nearer_tail(bits: Array) -> tuple[Array, Array]:
     return upper, np.asarray((np.where(upper, ~bits, bits) + 0.5) * 2.0**-64)
 
 
-def _reaches(k: Array, bits: Array, rate: Array, tolerance: float = 0) -> Array:
-    """Whether F(k) ≥ u. A positive tolerance makes that easier, a negative one harder."""
-    upper, u = _nearer_tail(bits)
-    tail = _tail(k, rate, upper)
-    return np.where(upper, tail * (1 - tolerance) <= u, tail * (1 + tolerance) >= u)
+def _poisson_guess(z: Array, rate: Array) -> Array:
+    whole = rate.astype(np.int64)
+    beyond = np.rint((rate - whole) + np.sqrt(rate) * z + (z * z - 1) / 6)
+    return np.asarray(whole + beyond.astype(np.int64))
 
 
-def _tail(k: Array, rate: Array, upper: Array) -> Array:
-    """P(X > k) where `upper` is true, and P(X ≤ k) elsewhere."""
-    k, rate, upper = np.broadcast_arrays(k, rate, upper)
+def _poisson_tail(k: Array, upper: Array, rate: Array) -> Array:
     result = np.array(upper, np.float64)  # Right for k < 0.
     large, small = (k >= 0) & (rate >= _EXPANSION_FROM), (k >= 0) & ~(rate >= _EXPANSION_FROM)
     for where, function in ((small & upper, special.pdtrc), (small & ~upper, special.pdtr)):
@@ -128,11 +145,85 @@ def _expansion(k: Array, rate: Array, upper: Array) -> Array:
     a = k.astype(np.float64) + 1
     mu = (_difference(rate, k) - 1) / a
     with np.errstate(divide="ignore", under="ignore"):
-        series = mu * mu * polyval(mu.clip(-1, 1), _LOG_SERIES)
-        half_square = np.where(np.abs(mu) < 0.05, series, mu - np.log1p(mu))
+        half_square = less_its_log(mu)
         eta = np.copysign(np.sqrt(2 * half_square), mu)
         # Beyond |η| = 2 the exponential below is 0.
         terms = sum(polyval(eta.clip(-2, 2), c) / a**n for n, c in enumerate(_TEMME))
         remainder = np.exp(-a * half_square) / np.sqrt(2 * np.pi * a) * terms
         sign = np.where(upper, -1, 1)
         return np.asarray(special.erfc(sign * eta * np.sqrt(a / 2)) / 2 + sign * remainder).clip(0)
+
+
+def gamma_tail(x: Array, upper: Array, shape: Array) -> Array:
+    """P(X > x) where `upper` is true, and P(X ≤ x) elsewhere, at a scale of 1."""
+    x, shape = x.astype(np.float64), shape.astype(np.float64)
+    result = np.where(upper, special.gammaincc(shape, x), special.gammainc(shape, x))
+    large = (shape >= _EXPANSION_FROM) & (x > 0) & (x < np.inf)
+    result[large] = _expansion(shape[large] - 1, x[large], ~upper[large])
+    return np.where(x <= 0, upper, result)
+
+
+def less_its_log(mu: Array) -> Array:
+    """μ - log(1 + μ)."""
+    series = mu * mu * polyval(mu.clip(-1, 1), _LOG_SERIES)
+    return np.where(np.abs(mu) < 0.05, series, mu - np.log1p(mu))
+
+
+def _binomial_guess(z: Array, n: Array, p: Array) -> Array:
+    beyond = np.sqrt(n * p * (1 - p)) * z + (1 - 2 * p) * (z * z - 1) / 6
+    return np.asarray(np.rint(n * p + beyond).clip(0, n).astype(np.int64))
+
+
+def _binomial_tail(k: Array, upper: Array, n: Array, p: Array) -> Array:
+    """P(X > k) is the incomplete beta ratio I(p; k + 1, n - k). The rarer outcome is counted."""
+    n, p, k = n.astype(np.int64), p.astype(np.float64), k.clip(-1, 2**54).astype(np.int64)
+    is_flipped = p > 0.5
+    k, p, upper = np.where(is_flipped, n - k - 1, k), np.minimum(p, 1 - p), upper ^ is_flipped
+    result = np.array(upper ^ (k >= n * p), np.float64)  # Right far out, and outside 0 to n.
+    variance = n * p * (1 - p)
+    wide = (variance >= _INTEGRATED_FROM) & (np.abs(k - n * p) < 20 * np.sqrt(variance))
+    narrow = (variance < _INTEGRATED_FROM) & (k >= 0) & (k < n)
+    for where, function in ((narrow & upper, special.betainc), (narrow & ~upper, special.betaincc)):
+        result[where] = function(k[where] + 1, n[where] - k[where], p[where])
+    if wide.any():
+        result[wide] = _integral(k[wide], upper[wide], n[wide], p[wide])
+    return result
+
+
+def _integral(k: Array, upper: Array, n: Array, p: Array) -> Array:
+    """Integrates the beta density from p away from its mode, which gives the nearer tail.
+
+    At t, the density is n times the chance of k successes in m = n - 1 trials of chance t.
+    Stirling's series gives that from the excess mt - k, which at p is found exactly, in integers.
+    """
+    m, (significand, exponent) = n - 1, np.frexp(p)
+    scale = 1 << (53 - exponent).astype(object)
+    scaled = (significand * 2**53).astype(np.int64).astype(object) * m.astype(object)
+    excess = ((scaled - k.astype(object) * scale) / scale).astype(np.float64)
+    successes, failures = k.astype(np.float64), (m - k).astype(np.float64)
+    variance = successes * failures / m
+    # By the end of this span, the density has fallen by about e^-45.
+    span = np.copysign(np.sqrt(excess**2 + 90 * variance), excess) - excess
+    total = np.zeros(k.shape)
+    for node, weight in zip(*leggauss(32), strict=True):
+        moved = np.maximum(excess + span * (node + 1) / 2, 1 - successes)
+        deviance = sum(
+            x * less_its_log(way * moved / x) for x, way in ((successes, 1), (failures, -1))
+        )
+        total += weight * np.exp(-deviance)
+    first, second, third = (
+        (1 / 12 - 1 / (360 * x * x)) / x for x in (1.0 * m, successes, failures)
+    )
+    peak = np.exp(first - second - third) / np.sqrt(2 * np.pi * variance)
+    nearer = total * np.abs(span) / 2 * peak * (n / m)
+    return np.asarray(np.where(upper == np.signbit(excess), nearer, 1 - nearer))
+
+
+def _is_binomial(n: Array, p: Array) -> Array:
+    return np.asarray((n >= 0) & (n <= 2**53) & (n == np.floor(n)) & (p >= 0) & (p <= 1))
+
+
+POISSON = Discrete(
+    _poisson_tail, _poisson_guess, lambda rate: (rate >= 0) & (rate <= 2**62), (0, 1)
+)
+BINOMIAL = Discrete(_binomial_tail, _binomial_guess, _is_binomial, (6, 7))

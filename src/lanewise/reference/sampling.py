@@ -1,4 +1,4 @@
-"""Poisson samples: the quantile of a uniform that Philox gives to each index."""
+"""The uniform that Philox gives to each index, and the counts that are its quantiles."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lanewise.formats import Format, format_of
+from lanewise.formats import format_of
 from lanewise.reference.bits import Array, same_bits
 from lanewise.reference.casting import cast
-from lanewise.reference.distribution import exact, poisson_allows, quantile
+from lanewise.reference.distribution import BINOMIAL, POISSON, Discrete, exact
 
 _WORD = (1 << 32) - 1
 _BLOCK = 1 << 14
@@ -76,73 +76,87 @@ def positions(shape: Sequence[int], offset: int = 0, tile: TileLike | None = Non
     return index
 
 
-class _Draw(NamedTuple):
-    """Everything that decides each element of a result. An invalid rate is replaced by 0."""
+class Places(NamedTuple):
+    """The part of the random stream that a result is drawn from."""
 
-    bits: Array
-    rate: Array
-    valid: Array
-    format: Format
+    seed: int
+    stream: int
+    indices: Array
 
-    def counts(self) -> Array:
-        return quantile(self.bits.reshape(-1), self.rate.reshape(-1)).reshape(self.bits.shape)
+    @staticmethod
+    def of(
+        parameters: Sequence[Array],
+        samples: int | Sequence[int] = (),
+        seed: int | np.random.Generator | None = None,
+        stream: int = 0,
+        offset: int = 0,
+        tile: TileLike | None = None,
+    ) -> Places:
+        shape = (*np.broadcast_shapes(samples), *np.broadcast_shapes(*map(np.shape, parameters)))
+        return Places(*checked_key(seed, stream), positions(shape, offset, tile))
 
-    def stored(self, counts: Array) -> Array:
-        result = cast(counts, self.format, saturate=True)
-        result[~self.valid] = cast(-1 if self.format.kind == "int" else np.nan, self.format)
+    def bits(self, halves: Sequence[int]) -> Array:
+        return uniform_bits(*self, halves)
+
+
+class _CountDraw:
+    """Everything that decides each element of a result. Invalid parameters are replaced by 0."""
+
+    def __init__(
+        self,
+        distribution: Discrete,
+        parameters: Sequence[object],
+        dtype: object = "int64",
+        invalid: str = "raise",
+        **addressing: Any,
+    ) -> None:
+        given, format = [exact(x) for x in parameters], format_of(dtype)
+        if invalid not in ("raise", "mark"):
+            raise ValueError(f"invalid={invalid!r} is not 'raise' or 'mark'")
+        if invalid == "mark" and format.kind != "int" and not format.part.has_nan:
+            raise ValueError(f"invalid='mark' needs a type with NaN or -1, not {format}")
+        bits = Places.of(given, **addressing).bits(distribution.halves)
+        valid = distribution.is_valid(*given)
+        if invalid == "raise" and bits.size and not valid.all():
+            at = tuple(np.argwhere(~valid)[0].tolist())
+            values = " and ".join(str(x[at]) for x in np.broadcast_arrays(*given))
+            raise ValueError(f"what is given at {at} is {values}, which has no distribution")
+        self._distribution, self._format, self._bits = distribution, format, bits
+        self._valid = np.broadcast_to(valid, bits.shape)
+        self._given = [np.where(self._valid, x, 0) for x in given]
+        flat = (x.reshape(-1) for x in (bits, *self._given))
+        self.counts = distribution.quantile(*flat).reshape(bits.shape)
+
+    def stored(self, step: int = 0) -> Array:
+        result = cast(self.counts + step, self._format, saturate=True)
+        result[~self._valid] = cast(-1 if self._format.kind == "int" else np.nan, self._format)
         return result
 
+    def accepts(self, result: Array) -> Array:
+        good = same_bits(self.stored(), result)
+        for step in (-1, 1) if not good.all() else ():
+            near = same_bits(self.stored(step), result) & ~good
+            given = (x[near] for x in (self.counts + step, self._bits, *self._given))
+            good[near] = self._distribution.allows(*given)
+        return good
 
-def poisson(
-    rate: object,
-    *,
-    samples: int | Sequence[int] = (),
-    seed: int | np.random.Generator | None = None,
-    stream: int = 0,
-    offset: int = 0,
-    tile: TileLike | None = None,
-    dtype: object = "int64",
-    invalid: str = "raise",
-) -> Array:
+
+def poisson(rate: object, **options: Any) -> Array:
     """The least k with P(X ≤ k) ≥ u. Judge another's result with `poisson_accepts`."""
-    draw = _draw(rate, samples, seed, stream, offset, tile, dtype, invalid)
-    return draw.stored(draw.counts())
+    return _CountDraw(POISSON, [rate], **options).stored()
 
 
 def poisson_accepts(result: Array, rate: object, **options: Any) -> Array:
     """Where `result` is right for `poisson(rate, **options)`, either side of a near step."""
-    draw = _draw(rate, **options)
-    counts = draw.counts()
-    good = same_bits(draw.stored(counts), result)
-    for neighbour in (counts - 1, counts + 1) if not good.all() else ():
-        near = same_bits(draw.stored(neighbour), result) & ~good
-        good[near] = poisson_allows(neighbour[near], draw.bits[near], draw.rate[near])
-    return good
+    return _CountDraw(POISSON, [rate], **options).accepts(result)
 
 
-def _draw(
-    rate: object,
-    samples: Any = (),
-    seed: int | np.random.Generator | None = None,
-    stream: int = 0,
-    offset: int = 0,
-    tile: TileLike | None = None,
-    dtype: object = "int64",
-    invalid: str = "raise",
-) -> _Draw:
-    rates, format = exact(rate), format_of(dtype)
-    if invalid not in ("raise", "mark"):
-        raise ValueError(f"invalid={invalid!r} is not 'raise' or 'mark'")
-    if invalid == "mark" and format.kind != "int" and not format.part.has_nan:
-        raise ValueError(f"invalid='mark' needs a type with NaN or -1, not {format}")
-    valid = (rates >= 0) & (rates <= 2**62)
-    shape = (*np.broadcast_shapes(samples), *rates.shape)
-    if invalid == "raise" and math.prod(shape) and not valid.all():
-        at = tuple(np.argwhere(~valid)[0].tolist())
-        raise ValueError(f"rate at {at} is {rates[at]}; it must be from 0 to 2**62")
-    bits = uniform_bits(*checked_key(seed, stream), positions(shape, offset, tile))
-    rates = np.where(valid, rates, 0)
-    return _Draw(bits, np.broadcast_to(rates, shape), np.broadcast_to(valid, shape), format)
+def binomial(n: object, p: object, **options: Any) -> Array:
+    return _CountDraw(BINOMIAL, [n, p], **options).stored()
+
+
+def binomial_accepts(result: Array, n: object, p: object, **options: Any) -> Array:
+    return _CountDraw(BINOMIAL, [n, p], **options).accepts(result)
 
 
 def checked_key(seed: int | np.random.Generator | None, stream: int) -> tuple[int, int]:

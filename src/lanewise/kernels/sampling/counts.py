@@ -16,11 +16,11 @@ from typing import ClassVar, NamedTuple
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.elementary import Step, polynomial, unfused
-from lanewise.kernels.rounding import float_format
+from lanewise.kernels.elementary import polynomial
 from lanewise.kernels.sampling.coefficients import FINE_NORMAL, ROUGH_NORMAL
+from lanewise.kernels.sampling.elementary import log, nearest
 from lanewise.kernels.sampling.philox import Key, word_at
-from lanewise.kernels.sampling.sampler import Batch, Column, Rule, Sampler
+from lanewise.kernels.sampling.sampler import Batch, Column, Constraint, Sampler
 from lanewise.lang import (
     F32,
     F64,
@@ -57,8 +57,6 @@ _MOST_SCREENED_TERMS = 28
 # A mispredicted branch costs more than a few terms that were not needed.
 _FIRST_TERMS, _TERMS_A_TURN = 8, 4
 
-_LN2 = 0.6931471805599453
-
 
 class RoughQuantile(NamedTuple):
     """The continuous quantile is `whole + 1/2 + excess`, give or take `margin`."""
@@ -86,7 +84,7 @@ class CountSampler(Sampler):
 
     @property
     @abstractmethod
-    def domain(self) -> Sequence[Rule]: ...
+    def domain(self) -> Sequence[Constraint]: ...
 
     @abstractmethod
     def screen(self, batch: Batch) -> Column:
@@ -107,7 +105,7 @@ class CountSampler(Sampler):
         ]
 
     @property
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> Sequence[Constraint]:
         return () if self.marks_invalid else self.domain
 
     @property
@@ -170,11 +168,13 @@ def is_expanded(mean: Lanes) -> Lanes:
     return mean.to(F32).view(U32) - low < high - low
 
 
-def screen_sum(first: Lanes, rate: Lanes, high: Lanes, wanted: Lanes, margin: float) -> Lanes:
+def screen_sum(
+    first: Lanes, rates: Callable[[], Lanes], high: Lanes, wanted: Lanes, margin: float
+) -> Lanes:
     """Subtracts P(X = 0), P(X = 1) and so on from u plus the margin, until that is negative.
 
     The count is decided if the last remainder before that was well clear of 0. `first` is the first
-    term, and each further one is the one before it times rate / k.
+    term, and each further one is the one before it times the next of `rates`, over k.
     """
     # A lane that is not wanted starts from a remainder of 0, and so is left undecided.
     raised = multiply_add((high >> 1).view(I32).to(F32), 2.0**-31, margin)
@@ -187,7 +187,7 @@ def screen_sum(first: Lanes, rate: Lanes, high: Lanes, wanted: Lanes, margin: fl
             rest.value = multiply_add(power.value, weight, rest.value)
             count.value += all_ones(signbit(rest.value), I32)
             least.value = minimum(least.value, rest.value.view(U32))
-            power.value *= rate
+            power.value *= rates()
         # Subnormal numbers are slow on some processors.
         power.value = maximum(power.value, 2.0**-30)
 
@@ -260,10 +260,12 @@ class Tail(NamedTuple):
         mean: Lanes,
         rate: Callable[[Lanes], Lanes],
         most_terms: int,
+        greatest: Lanes | float = math.inf,
     ) -> Lanes:
         """Each tail is summed from its far end, so that it keeps its relative accuracy.
 
-        `first` is P(X = 0), and P(X = k + 1) is P(X = k) times `rate(k)` / (k + 1).
+        `first` is P(X = 0), and P(X = k + 1) is P(X = k) times `rate(k)` / (k + 1). No count
+        is above `greatest`.
         """
         (tail, upper), taken = self, Variable(constant(0, I64))
         k, term, total = Variable(constant(0, F64, first.width)), Variable(first), Variable(first)
@@ -271,7 +273,9 @@ class Tail(NamedTuple):
 
         def rising() -> Lanes:
             short_of_far_end = (k.value < mean) | (term.value > tail * 2.0**-46)
-            return (upper & short_of_far_end) | (~upper & (total.value < tail))
+            return (upper & short_of_far_end & (k.value < greatest)) | (
+                ~upper & (total.value < tail)
+            )
 
         # A lane that stops never starts again, so all moving lanes share one k and one reciprocal.
         with while_(lambda: any_lane(rising()) & (taken.value < most_terms)):
@@ -290,33 +294,3 @@ class Tail(NamedTuple):
             total.value += term.value
             k.value -= where(moving, constant(1, F64), 0)
         return k.value.to(I32).to(I64)
-
-
-# The bits of these three decide the streams of counts, so they must stay as they are.
-
-
-def nearest(x: Lanes) -> tuple[Lanes, Lanes]:
-    """The nearest integer and what is left, for |x| below 2^22, or 2^51 in float64."""
-    shifter = constant(1.5 * 2 ** float_format(x).fraction_bits, x.type)
-    shifted, integer = x + shifter, x.type.signed
-    return shifted.view(integer) - shifter.view(integer), x - (shifted - shifter)
-
-
-def exp_minus(x: Lanes, degree: int, step: Step = unfused) -> Lanes:
-    """e^-x, where that is a normal number, from a Taylor series of 2^f for |f| ≤ 1/2."""
-    power, rest = nearest(x * (-1 / _LN2))
-    terms = [1.0]
-    for n in range(1, degree + 1):
-        terms.append(terms[-1] * _LN2 / n)
-    bits = polynomial(rest, terms, step).view(power.type)
-    return (bits + (power << float_format(x).fraction_bits)).view(x.type)
-
-
-def log(x: Lanes) -> Lanes:
-    """Of positive, normal float64 values, from the series of atanh."""
-    bits = x.view(I64)
-    power = (bits - constant(math.sqrt(0.5), F64).view(I64)) >> 52
-    near_one = (bits - (power << 52)).view(F64)
-    ratio = (near_one - 1) / (near_one + 1)
-    series = polynomial(ratio * ratio, [2 / n for n in range(1, 20, 2)])
-    return power.to(I32).to(F64) * _LN2 + ratio * series

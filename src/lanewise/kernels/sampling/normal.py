@@ -7,35 +7,30 @@ in √(-log v) covers the rest.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from lanewise.formats import Format
 from lanewise.kernels.access import storage_type
-from lanewise.kernels.cast import Cast
 from lanewise.kernels.coefficients import NORMAL_DENOMINATOR, NORMAL_NUMERATOR, NORMAL_TAIL
 from lanewise.kernels.elementary import log_of_normal, polynomial
+from lanewise.kernels.sampling.elementary import polynomials
 from lanewise.kernels.sampling.philox import NORMAL, Key, word_at
-from lanewise.kernels.sampling.sampler import Batch, Sampler
-from lanewise.lang import I32, U32, Lanes, Type, sqrt, where
+from lanewise.kernels.sampling.sampler import Batch, FloatSampler
+from lanewise.lang import (
+    I32,
+    U32,
+    Lanes,
+    Type,
+    sqrt,
+    where,
+)
 
 # Within this many high words of either end, u is less than 2^-14 from 0 or 1. Anywhere else, the
 # low word moves z by under an eighth of the error that float32 is allowed, so that type ignores it.
 _TAIL_WORDS = 1 << 18
 
 
-@dataclass(frozen=True)
-class Normal(Sampler):
-    """mean + std·z, where all three and each step are rounded to `result`."""
-
-    mean: Format
-    std: Format
-    result: Format
+class Normal(FloatSampler):
+    """mean + std·z, where all three and each step are rounded to the result's type."""
 
     names = ("mean", "std")
-
-    @property
-    def widenings(self) -> list[Cast]:
-        return [Cast(self.mean, self.result), Cast(self.std, self.result)]
 
     def draw(self, batch: Batch) -> None:
         (mean, std), type = batch.parameters, storage_type(self.result)
@@ -55,9 +50,8 @@ def is_in_tail(high: Lanes) -> Lanes:
 
 def central_quantile(type: Type, high: Lanes, low: Lanes | None = None) -> Lanes:
     centred, v = _arguments(type, high, low)
-    root = sqrt(v)
-    numerator = centred * polynomial(root, NORMAL_NUMERATOR[type.bits])
-    return numerator / polynomial(root, NORMAL_DENOMINATOR[type.bits])
+    above, below = polynomials(sqrt(v), NORMAL_NUMERATOR[type.bits], NORMAL_DENOMINATOR[type.bits])
+    return centred * above / below
 
 
 def tail_quantile(type: Type, high: Lanes, low: Lanes) -> Lanes:

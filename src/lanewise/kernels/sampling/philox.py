@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Generic, NamedTuple
 
 from lanewise.kernels.launch import N
-from lanewise.lang import U32, U64, Lanes, concatenate, constant, dialect, iota, where
+from lanewise.lang import I64, U32, U64, Lanes, concatenate, constant, dialect, iota, where
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -13,7 +13,10 @@ _WORD = 2**32 - 1
 
 # The counter's third word says what kind of word is drawn. Each distribution has kinds of its own,
 # so all are independent under one seed. A pair gives the high and the low half of a uniform.
-POISSON, NORMAL = (0, 1), (2, 3)
+POISSON, NORMAL, UNIFORM, BINOMIAL = (0, 1), (2, 3), (4, 5), (6, 7)
+EXPONENTIAL, GAMMA_BOOST = (8, 9), (10, 11)
+ROUNDING = 12
+GAMMA_ATTEMPTS = range(256, 320)
 
 
 class Key(NamedTuple, Generic[N]):
@@ -21,7 +24,7 @@ class Key(NamedTuple, Generic[N]):
     stream: N
 
 
-def block_words(key: Key[Lanes], block: Lanes, kind: int) -> list[Lanes]:
+def block_words(key: Key[Lanes], block: Lanes, kind: Lanes | int) -> list[Lanes]:
     """The words of indices 4·block to 4·block + 3, each in the low 32 bits of a lane.
 
     On a CPU the lanes are uint64 whose high halves hold anything. Vector multipliers ignore those
@@ -33,7 +36,7 @@ def block_words(key: Key[Lanes], block: Lanes, kind: int) -> list[Lanes]:
         return x.to(lane), (x >> 32).to(lane)
 
     round_keys = list(halves(key.seed.view(U64)))
-    (a, b), c, d = halves(block), constant(kind, lane), key.stream.to(lane)
+    (a, b), c, d = halves(block), constant(kind, I64).to(lane), key.stream.to(lane)
     for _ in range(10):
         p, q = (halves((x.to(U64) & _WORD) * m) for x, m in zip((a, c), _MULTIPLIERS, strict=True))
         a, b, c, d = q[1] ^ (b ^ round_keys[0]), q[0], p[1] ^ (d ^ round_keys[1]), p[0]

@@ -6,8 +6,9 @@ from lanewise.kernels.elementary import polynomial
 from lanewise.kernels.sampling import counts
 from lanewise.kernels.sampling.coefficients import FINE_SKEW, ROUGH_SKEW
 from lanewise.kernels.sampling.counts import CountSampler, RoughQuantile, Tail
+from lanewise.kernels.sampling.elementary import exp_minus, nearest
 from lanewise.kernels.sampling.philox import POISSON
-from lanewise.kernels.sampling.sampler import Batch, Column, Rule
+from lanewise.kernels.sampling.sampler import Batch, Column, Constraint
 from lanewise.lang import (
     F32,
     F64,
@@ -26,7 +27,9 @@ from lanewise.lang import (
 SUM_MARGIN, SKEW_MARGIN, ROUNDING_MARGIN = 2.0**-17, 1e-3, 5e-7
 EXACTLY_SUMMED_BELOW, _MOST_TERMS = 256, 512
 
-_RATE = Rule((0,), lambda rate: (rate >= 0) & (rate <= 2**62), "a rate must be from 0 to 2**62")
+_RATE = Constraint(
+    (0,), lambda rate: (rate >= 0) & (rate <= 2**62), "a rate must be from 0 to 2**62"
+)
 
 
 class Poisson(CountSampler):
@@ -50,9 +53,7 @@ class Poisson(CountSampler):
         with when(any_lane(small)):
             # Any smaller rate gives a count of 0 too, and this one is safe to divide by.
             mean = maximum(where(small, rate, 0).to(F64), 2.0**-100)
-            summed = tail.summed_quantile(
-                counts.exp_minus(mean, 12), mean, lambda k: mean, _MOST_TERMS
-            )
+            summed = tail.summed_quantile(exp_minus(mean, 12), mean, lambda k: mean, _MOST_TERMS)
             count.value = where(small, summed, count.value)
         with when(any_lane(large)):
             expanded = _exact_expansion(where(large, rate, EXACTLY_SUMMED_BELOW), tail)
@@ -63,8 +64,8 @@ class Poisson(CountSampler):
 def _screen_sum(rate: Lanes, high: Lanes) -> Lanes:
     wanted = counts.is_summed(rate)
     rate = maximum(where(wanted, (rate + 0).to(F32), 0), 2.0**-24)
-    first = counts.exp_minus(rate, 6, multiply_add)
-    return counts.screen_sum(first, rate, high, wanted, SUM_MARGIN)
+    first = exp_minus(rate, 6, multiply_add)
+    return counts.screen_sum(first, lambda: rate, high, wanted, SUM_MARGIN)
 
 
 def _screen_expansion(rate: Lanes, w: Lanes) -> Lanes:
@@ -94,4 +95,4 @@ def _exact_expansion(rate: Lanes, tail: Tail) -> Lanes:
     y = w * (root * inverse)
     leading, *others = (polynomial(y, terms) for terms in FINE_SKEW)
     skew = w * w * leading + polynomial(inverse, others)
-    return whole + counts.nearest(root * w + (skew + (fraction - 0.5)))[0]
+    return whole + nearest(root * w + (skew + (fraction - 0.5)))[0]

@@ -44,8 +44,11 @@ class Batch(Protocol):
     def parameters(self) -> Sequence[Column]:
         """One that is the same for all elements has a single lane."""
 
-    def tiles(self, prefetch: bool = False) -> Iterator[None]:
-        """A loop that is long on arithmetic should `prefetch` the arrays of the next batch."""
+    def tiles(self, prefetch: bool = False, narrow: bool = False) -> Iterator[None]:
+        """A loop that is long on arithmetic should `prefetch` the arrays of the next batch.
+
+        One that keeps many values at once should be `narrow`, which halves its tiles.
+        """
 
     def column(self, type: Type) -> Column: ...
 
@@ -61,7 +64,7 @@ class Batch(Protocol):
         """Gives a tile's results, in the last loop. Those of deferred lanes may be anything."""
 
 
-class Rule(NamedTuple):
+class Constraint(NamedTuple):
     """What some parameters must satisfy."""
 
     parameters: tuple[int, ...]
@@ -88,7 +91,7 @@ class Sampler(ABC):
         return self.result.size
 
     @property
-    def rules(self) -> Sequence[Rule]:
+    def rules(self) -> Sequence[Constraint]:
         """A call that breaks one is refused before anything is written."""
         return ()
 
@@ -118,6 +121,19 @@ class Sampler(ABC):
                 found = " and ".join(_shown(self.names[n], inputs[n], position) for n in numbers)
                 return ValueError(f"{found}, but {demand}")
         return ValueError(self.on_invalid)
+
+
+@dataclass(frozen=True)
+class FloatSampler(Sampler):
+    """Its result is float32 or float64, and its parameters are cast to that type."""
+
+    formats: tuple[Format, ...]
+    """Those of the parameters."""
+    result: Format
+
+    @property
+    def widenings(self) -> list[Cast]:
+        return [Cast(format, self.result) for format in self.formats]
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ _GRAIN = 128
 """How many elements make an item of work on a CPU. It is a whole number of any tile."""
 # The queue of deferred elements is emptied once it holds this many.
 _SETTLED_TOGETHER = 64
+# Processors with vectors this wide have 32 registers for them.
+_ROOMY_VECTOR_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,13 @@ class SampleSchedule(Schedule[SampleConfig]):
         }
         copies = {array: self._copy(array, cast) for array, cast in casts.items()}
         bound = [bind_map(copies[n].kernel, _with_buffer(nest, n, casts[n])) for n in casts]
-        lanes, tile = max(vector // 4, 1), max(4 * vector // sampler.lane_bytes, 1)
-        kernel = BatchKernel(sampler, tuple(copies.values()), consecutive, lanes, tile)
+        lanes, (*rows, row) = max(vector // 4, 1), _index_nest(self.nest).loops
+        tile = max(4 * vector // sampler.lane_bytes, 1)
+        # These loops wait on long chains of results, so more of those run where registers allow.
+        is_roomy = vector >= _ROOMY_VECTOR_BYTES
+        blocks = 2 * lanes if is_roomy and (not rows or row.extent >= _BATCH) else lanes
+        tile = 4 * lanes if is_roomy else tile
+        kernel = BatchKernel(sampler, tuple(copies.values()), consecutive, lanes, blocks, tile)
         size = math.prod(loop.extent for loop in nest.loops)
         return kernel, BatchArguments(_KEY, size, _indices_of(_index_nest(nest)), tuple(bound))
 
@@ -245,6 +252,8 @@ class BatchKernel:
     """Whether indices come in runs, so that all four words of a Philox block are of use."""
     lanes: int
     """How many 32-bit lanes a vector has."""
+    blocks: int
+    """How many Philox blocks of consecutive words are made at once."""
     tile: int
 
     def trace(self, grid: Grid, arguments: BatchArguments[Lanes, Pointer]) -> None:
@@ -336,8 +345,10 @@ class _BufferedBatch:
                 out.one_by_one().run(span, results + lane * size, given)
         self.waiting.value = 0
 
-    def tiles(self, prefetch: bool = False) -> Iterator[None]:
-        for place in loop(0, self._span.size, self.tile):
+    def tiles(self, prefetch: bool = False, narrow: bool = False) -> Iterator[None]:
+        self.tile = max(self._kernel.tile // 2, 1) if narrow else self._kernel.tile
+        whole_tiles = (self._span.size + (self._kernel.tile - 1)) & -self._kernel.tile
+        for place in loop(0, whole_tiles, self.tile):
             self.place = place
             for copy, given in self._arrays if prefetch else ():
                 access, ahead = copy.kernel.accesses[copy.side], self._span.begin + place + _BATCH
@@ -345,11 +356,12 @@ class _BufferedBatch:
                     at = given.pointers[copy.side] + ahead * access.format.size
                     access.prefetch(at, self.tile, 0)
             yield
+        self.tile = self._kernel.tile
 
     def column(self, type: Type, length: int = _BATCH) -> _BufferedColumn:
         """It has room on both sides for a vector that overhangs it."""
         before = max(self._kernel.lanes, 4) * 4
-        start = stack_buffer(before + (length + 4 * self._kernel.lanes) * type.size) + before
+        start = stack_buffer(before + (length + 4 * self._kernel.blocks) * type.size) + before
         return _BufferedColumn(self, start, type)
 
     def words(self, kind: int) -> Column:
@@ -431,7 +443,7 @@ class _BufferedBatch:
             done.value += stop - start
 
     def _write_consecutive_words(self, kind: int, words: _BufferedColumn) -> None:
-        indices, lanes = self._arguments.indices, self._kernel.lanes
+        indices, lanes = self._arguments.indices, self._kernel.blocks
         done = Variable(constant(0, I64))
         for row, start, stop in self._span.runs(indices.extents):
             first, at = indices.at(row, start), words.at(done.value)
@@ -460,7 +472,7 @@ class RegisterBatch:
         self.key, self._indices, self._words = key, indices, words
         self.parameters: Sequence[Column] = [Variable(lanes) for lanes in parameters]
 
-    def tiles(self, prefetch: bool = False) -> Iterator[None]:
+    def tiles(self, prefetch: bool = False, narrow: bool = False) -> Iterator[None]:
         yield
 
     def column(self, type: Type) -> Column:

@@ -17,14 +17,17 @@ from lanewise.formats import format_of
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
+    BinomialArguments,
     CastArguments,
     ExtremumArguments,
+    GammaArguments,
     NormalArguments,
     PoissonArguments,
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
     SumArguments,
+    UniformArguments,
 )
 from lanewise.peers.base import Call, Prepared
 from lanewise.peers.library import Peer, Ways, hold_xla, lacks, offers
@@ -134,7 +137,7 @@ class JaxPeer(Peer):
         def sample(key: Any, mean: Any, std: Any) -> Any:
             return mean + std * jax.random.normal(key, normal.shape, mean.dtype)
 
-        arrays = jax.random.key(normal.seed), normal.mean, normal.std
+        arrays = jax.random.key(normal.seed), *normal.parameters
         yield from self._compiled(("normal", normal.shape), sample, *arrays)
 
     @offers(PoissonArguments)
@@ -145,7 +148,33 @@ class JaxPeer(Peer):
             return jax.random.poisson(key, rate, poisson.shape, poisson.to.dtype)
 
         key = ("poisson", poisson.shape, poisson.to)
-        yield from self._compiled(key, sample, jax.random.key(poisson.seed), poisson.x)
+        yield from self._compiled(key, sample, jax.random.key(poisson.seed), *poisson.parameters)
+
+    @offers(BinomialArguments)
+    def binomial(self, binomial: BinomialArguments) -> Ways:
+        def sample(key: Any, n: Any, p: Any) -> Any:
+            return jax.random.binomial(key, n, p, binomial.shape, p.dtype)
+
+        n, p = binomial.parameters
+        lacks(dtype=n.dtype == np.int32)
+        key = jax.random.key(binomial.seed)
+        yield from self._compiled(("binomial", binomial.shape), sample, key, n, p)
+
+    @offers(UniformArguments)
+    def uniform(self, uniform: UniformArguments) -> Ways:
+        def sample(key: Any, low: Any, high: Any) -> Any:
+            return jax.random.uniform(key, uniform.shape, low.dtype, low, high)
+
+        arrays = jax.random.key(uniform.seed), *uniform.parameters
+        yield from self._compiled(("uniform", uniform.shape), sample, *arrays)
+
+    @offers(GammaArguments)
+    def gamma(self, gamma: GammaArguments) -> Ways:
+        def sample(key: Any, shape: Any, scale: Any) -> Any:
+            return scale * jax.random.gamma(key, shape, gamma.shape, shape.dtype)
+
+        arrays = jax.random.key(gamma.seed), *gamma.parameters
+        yield from self._compiled(("gamma", gamma.shape), sample, *arrays)
 
     @offers(pipelines.CAMERA)
     def camera(self, call: Call) -> Ways:

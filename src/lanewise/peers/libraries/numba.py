@@ -1,4 +1,4 @@
-"""Numba, as a peer for fused functions: each is written out as loops."""
+"""Numba, as a peer for fused functions and samplers: each is written out as loops."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numba
 import numpy as np
 
 from lanewise.peers import Choice, pipelines
+from lanewise.peers.arguments import BinomialArguments, DrawArguments, GammaArguments
 from lanewise.peers.base import Array, Call, Prepared
 from lanewise.peers.library import Peer, Ways, lacks, offers, then
 
@@ -51,6 +52,21 @@ class NumbaPeer(Peer):
         for way in self._compiled(_prelu_pool(size, padding), call, np.empty(shape, np.float32)):
             yield then(way, lambda y: y.astype(np.float16))
 
+    @offers(BinomialArguments)
+    def binomial(self, binomial: BinomialArguments) -> Ways:
+        n, p = binomial.parameters
+        lacks(dtype=binomial.to.name != "int64", nan=np.isnan(n).any())
+        yield self._drawn(_binomial, binomial, n.astype(np.int64), p)
+
+    @offers(GammaArguments)
+    def gamma(self, gamma: GammaArguments) -> Ways:
+        yield self._drawn(_gamma, gamma, *gamma.parameters)
+
+    def _drawn(self, loop: Callable[..., Array], draw: DrawArguments, *given: Array) -> Prepared:
+        flat = [np.broadcast_to(x, draw.shape).flatten() for x in given]
+        generator, out = np.random.default_rng(draw.seed), np.empty(flat[0].size, draw.to.dtype)
+        return Prepared(partial(loop, generator, *flat, out), lambda y: y.reshape(draw.shape))
+
     def _compiled(self, loops: Callable[..., Array], call: Call, out: Array, *numbers: Any) -> Ways:
         """Numba's own errors, such as for a division by zero, would stop it from vectorising."""
         lacks(dtype=call.arrays[0].dtype != np.float32)
@@ -58,6 +74,20 @@ class NumbaPeer(Peer):
             options = {"fastmath": fastmath, "parallel": self._is_parallel, "error_model": "numpy"}
             compiled = numba.njit(loops, **options)
             yield Prepared(partial(compiled, *call.arrays, *numbers, out), np.asarray)
+
+
+@numba.njit  # type: ignore[untyped-decorator]
+def _binomial(generator: Any, n: Array, p: Array, out: Array) -> Array:
+    for i in range(out.size):
+        out[i] = generator.binomial(n[i], p[i])
+    return out
+
+
+@numba.njit  # type: ignore[untyped-decorator]
+def _gamma(generator: Any, shape: Array, scale: Array, out: Array) -> Array:
+    for i in range(out.size):
+        out[i] = generator.gamma(shape[i], scale[i])
+    return out
 
 
 def _camera(photons: Array, dark: Array, gain: Any, out: Array) -> Array:

@@ -15,9 +15,11 @@ from lanewise.formats import format_of
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
+    BinomialArguments,
     CastArguments,
     DequantizeArguments,
     ExtremumArguments,
+    GammaArguments,
     NormalArguments,
     PoissonArguments,
     PoolArguments,
@@ -26,6 +28,7 @@ from lanewise.peers.arguments import (
     ReadyMadeArguments,
     SumArguments,
     SumPoolArguments,
+    UniformArguments,
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
@@ -256,7 +259,7 @@ class NumPyPeer(Peer):
     @offers(NormalArguments)
     def normal(self, normal: NormalArguments) -> Ways:
         generator = self.xp.random.default_rng(normal.seed)
-        mean, std = self._wrap(normal.mean), self._wrap(normal.std)
+        mean, std = map(self._wrap, normal.parameters)
         out = self.xp.empty(normal.shape, mean.dtype)
         standard = partial(generator.standard_normal, dtype=out.dtype, out=out)
 
@@ -271,8 +274,39 @@ class NumPyPeer(Peer):
     def poisson(self, poisson: PoissonArguments) -> Ways:
         lacks(dtype=poisson.to.name != "int64")
         generator = self.xp.random.default_rng(poisson.seed)
-        rate = self._wrap(poisson.x.astype(np.float64))
+        rate = self._wrap(poisson.parameters[0].astype(np.float64))
         yield Prepared(partial(generator.poisson, rate, poisson.shape), self._collect)
+
+    @offers(BinomialArguments)
+    def binomial(self, binomial: BinomialArguments) -> Ways:
+        n, p = binomial.parameters
+        lacks(dtype=binomial.to.name != "int64", nan=np.isnan(n).any())
+        generator = self.xp.random.default_rng(binomial.seed)
+        given = self._wrap(n.astype(np.int64)), self._wrap(p.astype(np.float64))
+        yield Prepared(partial(generator.binomial, *given, binomial.shape), self._collect)
+
+    @offers(UniformArguments)
+    def uniform(self, uniform: UniformArguments) -> Ways:
+        generator = self.xp.random.default_rng(uniform.seed)
+        low, high = map(self._wrap, uniform.parameters)
+        out = self.xp.empty(uniform.shape, low.dtype)
+        standard = partial(generator.random, dtype=out.dtype, out=out)
+
+        def scaled() -> Any:
+            return self.xp.add(self.xp.multiply(standard(), high - low, out=out), low, out=out)
+
+        yield Prepared(partial(generator.uniform, low, high, uniform.shape), self._collect)
+        yield Prepared(standard if uniform.is_standard else scaled, self._collect)
+
+    @offers(GammaArguments)
+    def gamma(self, gamma: GammaArguments) -> Ways:
+        generator = self.xp.random.default_rng(gamma.seed)
+        shape, scale = map(self._wrap, gamma.parameters)
+        yield Prepared(partial(generator.gamma, shape, scale, gamma.shape), self._collect)
+        if (gamma.parameters[1] == 1).all():
+            out = self.xp.empty(gamma.shape, shape.dtype)
+            standard = partial(generator.standard_gamma, shape, dtype=out.dtype, out=out)
+            yield Prepared(standard, self._collect)
 
 
 def _beyond_avx2() -> str | None:

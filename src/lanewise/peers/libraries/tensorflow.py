@@ -14,12 +14,15 @@ import numpy as np
 from lanewise.formats import format_of
 from lanewise.peers import Choice
 from lanewise.peers.arguments import (
+    BinomialArguments,
     CastArguments,
     ExtremumArguments,
+    GammaArguments,
     PoissonArguments,
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
+    UniformArguments,
     as_row_of_image,
 )
 from lanewise.peers.base import Array, Prepared
@@ -128,11 +131,34 @@ class TensorFlowPeer(Peer):
         run = partial(
             ops.RandomPoissonV2,
             shape=tf.constant(poisson.samples, tf.int64),
-            rate=_tensor(poisson.x),
+            rate=_tensor(*poisson.parameters),
             seed=poisson.seed,
             dtype=tf.as_dtype(poisson.to.name),
         )
         yield Prepared(run, _array)
+
+    @offers(BinomialArguments)
+    def binomial(self, binomial: BinomialArguments) -> Ways:
+        """It takes n in p's type."""
+        n, p = binomial.parameters
+        lacks(dtype=n.dtype == np.int32)
+        given = binomial.shape, _seed_pair(binomial.seed), _tensor(n.astype(p.dtype)), _tensor(p)
+        yield Prepared(partial(tf.random.stateless_binomial, *given, binomial.to.name), _array)
+
+    @offers(UniformArguments)
+    def uniform(self, uniform: UniformArguments) -> Ways:
+        given = uniform.shape, _seed_pair(uniform.seed), *map(_tensor, uniform.parameters)
+        yield Prepared(partial(tf.random.stateless_uniform, *given, uniform.to.name), _array)
+
+    @offers(GammaArguments)
+    def gamma(self, gamma: GammaArguments) -> Ways:
+        shape, scale = map(_tensor, np.broadcast_arrays(*gamma.parameters))
+        given = gamma.shape, _seed_pair(gamma.seed), shape, 1 / scale, gamma.to.name
+        yield Prepared(partial(tf.random.stateless_gamma, *given), _array)
+
+
+def _seed_pair(seed: int) -> Any:
+    return tf.constant(divmod(seed, 2**32), tf.int64)
 
 
 def _tensor(array: Array) -> Any:

@@ -16,9 +16,11 @@ from torch.nn import functional
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
+    BinomialArguments,
     CastArguments,
     DequantizeArguments,
     ExtremumArguments,
+    GammaArguments,
     NormalArguments,
     PoissonArguments,
     PoolArguments,
@@ -27,6 +29,7 @@ from lanewise.peers.arguments import (
     ReadyMadeArguments,
     SumArguments,
     SumPoolArguments,
+    UniformArguments,
 )
 from lanewise.peers.arrays import KINDS, from_torch, library_type, to_torch
 from lanewise.peers.base import Array, Call, Prepared
@@ -188,7 +191,7 @@ class PyTorchPeer(OnPyTorch):
     @offers(NormalArguments)
     def normal(self, normal: NormalArguments) -> Ways:
         generator = torch.Generator(self.device).manual_seed(normal.seed)
-        mean, std = self._wrap(normal.mean), self._wrap(normal.std)
+        mean, std = map(self._wrap, normal.parameters)
         out = torch.empty(normal.shape, dtype=mean.dtype, device=self.device)
         if mean.numel() == std.numel() == 1:
             yield Prepared(
@@ -201,10 +204,41 @@ class PyTorchPeer(OnPyTorch):
 
     @offers(PoissonArguments)
     def poisson(self, poisson: PoissonArguments) -> Ways:
-        lacks(dtype=poisson.to.name not in ("int64", poisson.x.dtype.name))
+        lacks(dtype=poisson.to.name not in ("int64", poisson.parameters[0].dtype.name))
         generator = torch.Generator(self.device).manual_seed(poisson.seed)
-        rate = self._wrap(poisson.x).expand(poisson.shape)
+        rate = self._wrap(poisson.parameters[0]).expand(poisson.shape)
         yield Prepared(partial(torch.poisson, rate, generator), _collect)
+
+    @offers(BinomialArguments)
+    def binomial(self, binomial: BinomialArguments) -> Ways:
+        """It takes n as a float of p's type."""
+        generator = torch.Generator(self.device).manual_seed(binomial.seed)
+        n, p = (self._wrap(x).expand(binomial.shape) for x in binomial.parameters)
+        lacks(dtype=not n.is_floating_point() and p.dtype != torch.float64)
+        yield Prepared(partial(torch.binomial, n.to(p.dtype), p, generator), _collect)
+
+    @offers(UniformArguments)
+    def uniform(self, uniform: UniformArguments) -> Ways:
+        generator = torch.Generator(self.device).manual_seed(uniform.seed)
+        low, high = map(self._wrap, uniform.parameters)
+        out = torch.empty(uniform.shape, dtype=low.dtype, device=self.device)
+        if low.numel() == high.numel() == 1:
+            draw = partial(out.uniform_, low.item(), high.item(), generator=generator)
+            yield Prepared(draw, _collect)
+            return
+        torch.manual_seed(uniform.seed)
+        law = torch.distributions.Uniform(low, high, validate_args=uniform.is_invalid)
+        yield Prepared(partial(law.sample, uniform.samples), _collect)
+        yield Prepared(
+            lambda: out.uniform_(generator=generator).mul_(high - low).add_(low), _collect
+        )
+
+    @offers(GammaArguments)
+    def gamma(self, gamma: GammaArguments) -> Ways:
+        torch.manual_seed(gamma.seed)
+        shape, scale = map(self._wrap, gamma.parameters)
+        law = torch.distributions.Gamma(shape, 1 / scale, validate_args=gamma.is_invalid)
+        yield Prepared(partial(law.sample, gamma.samples), _collect)
 
     @offers(QuantizeArguments)
     def quantize(self, call: QuantizeArguments) -> Ways:
