@@ -1,73 +1,90 @@
-"""What does each scheme cost a real model? Quantizes SmolLM2 and measures its perplexity.
+"""What does each recipe cost a real model? Quantizes SmolLM2 and compares its predictions.
 
-    pip install transformers compressed-tensors accelerate
-    python examples/quantize_model.py [FOLDER] [--to SCHEME]... [--text FILE] [--tokens N]
+    pip install transformers torch
+    python examples/quantize_model.py [MODEL] [--to RECIPE]... [--text FILE] [--tokens N]
 
-Without a folder it downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) from Hugging Face.
-Without a text it reads the start of the chapter on the execution model in Python's own help.
-That is a small sample, so the figures show large differences only.
+A recipe is a scheme and any options of `lanewise convert`, as in --to "int4 --group 32".
+Without a model it downloads HuggingFaceTB/SmolLM2-135M-Instruct (270 MB) from Hugging Face.
+Without a text it reads Python's own help. Each recipe takes a minute or two on one core, and the
+original's logits take 1.6 GB.
 """
 
 import argparse
-import math
+import json
+import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SCHEMES = ["int8", "fp8", "fp8_block", "mxfp8", "int4", "nvfp4", "mxfp4"]
+SCHEMES = ["int8", "fp8", "fp8_block", "mxfp8", "nvfp4", "int4_asym", "int4", "mxfp4"]
 WINDOW = 512
 
 
-def quantize(source: Path, out: Path, scheme: str) -> None:
-    command = [sys.executable, "-m", "lanewise", "convert", source, out, "--to", scheme]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+def convert(*arguments: object) -> dict:
+    """Runs the command, and gives its report."""
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.json")
+        command = [sys.executable, "-m", "lanewise", "convert", *map(str, arguments)]
+        subprocess.run([*command, "--json", report], check=True, stdout=subprocess.DEVNULL)
+        return json.loads(report.read_text())
 
 
 @torch.no_grad()
-def perplexity(folder: Path, tokens: torch.Tensor) -> float:
+def logits(folder: object, windows: torch.Tensor) -> Iterator[torch.Tensor]:
     """Each token is predicted from the earlier ones in its window."""
-    # Decoding the weights as they load lets the model run in float32, which is quick on any CPU.
-    decoding = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
-    options = decoding if hasattr(AutoConfig.from_pretrained(folder), "quantization_config") else {}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
-    windows = [window[None] for window in tokens.split(WINDOW) if len(window) > 1]
-    counts = [window.numel() - 1 for window in windows]
-    losses = [model(window, labels=window).loss.item() for window in windows]
-    total = sum(loss * count for loss, count in zip(losses, counts, strict=True))
-    return math.exp(total / sum(counts))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for window in windows:
+        yield model(window[None, :-1]).logits[0]
 
 
-def print_row(name: str, folder: Path, tokens: torch.Tensor) -> None:
-    megabytes = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 1e6
-    print(f"{name:10}  {megabytes:>6.1f} MB  {perplexity(folder, tokens):>10.2f}", flush=True)
+def compare(
+    new: Iterator[torch.Tensor], original: list[torch.Tensor], windows: torch.Tensor
+) -> str:
+    """The mean KL divergence from the original, its standard error, and the perplexity."""
+    divergences, losses = [], []
+    for after, before, window in zip(new, original, windows, strict=True):
+        q, p = after.float().log_softmax(-1), before.float().log_softmax(-1)
+        divergences.append((p.exp() * (p - q)).sum(-1).mean())
+        losses.append(torch.nn.functional.nll_loss(q, window[1:]))
+    divergence, perplexity = torch.stack(divergences), torch.stack(losses).mean().exp()
+    spread = divergence.std() / len(windows) ** 0.5
+    return f"{divergence.mean():8.4f} ± {spread:6.4f}  {perplexity:10.2f}"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Quantize a language model in each scheme.")
-    parser.add_argument("folder", nargs="?", help=f"a model's folder (default: {MODEL})")
-    parser.add_argument("--to", action="append", choices=SCHEMES, help="default: all of them")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file to measure perplexity on")
-    parser.add_argument("--tokens", type=int, default=2048, help="how much of the text to use")
+    parser = argparse.ArgumentParser(description="Quantize a language model by each recipe.")
+    parser.add_argument("model", nargs="?", default=MODEL, help="a folder, or a name on the hub")
+    parser.add_argument("--to", action="append", help="a recipe (default: each scheme)")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to measure on")
+    parser.add_argument("--tokens", type=int, default=32 * WINDOW, help="how many to predict")
     arguments = parser.parse_args()
-    wanted = ["*.json", "*.txt", "*.safetensors"]
-    source = Path(arguments.folder or snapshot_download(MODEL, allow_patterns=wanted))
-    text = arguments.text.read_text("utf-8") if arguments.text else topics["execmodel"]
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    tokens = torch.tensor(tokenizer(text).input_ids[: arguments.tokens])
+    text = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.tokens + 1])
+    length = min(WINDOW, (len(tokens) - 1) // 2)
+    windows = tokens.unfold(0, length + 1, length)
 
-    print(f"{'scheme':10}  {'size':>9}  perplexity on {len(tokens):,} tokens")
-    print_row("original", source, tokens)
-    for scheme in arguments.to or SCHEMES:
+    print(
+        f"      size   error        KL divergence  perplexity  on {len(windows) * length:,} tokens"
+    )
+    original = [each.half() for each in logits(arguments.model, windows)]
+    print(f"{'':18}    {compare(iter(original), original, windows)}  original", flush=True)
+    for recipe in arguments.to or SCHEMES:
         with tempfile.TemporaryDirectory() as scratch:
-            quantize(source, Path(scratch, scheme), scheme)
-            print_row(scheme, Path(scratch, scheme), tokens)
+            small, decoded = Path(scratch, "small"), Path(scratch, "decoded")
+            report = convert(arguments.model, small, "--to", *shlex.split(recipe))
+            # Decoded, the model runs in float32, which is quick on any CPU.
+            convert(small, decoded, "--to", "float32")
+            cost = compare(logits(decoded, windows), original, windows)
+        size, error = report["new_tensor_bytes"] / 1e6, report["relative_error"]
+        print(f"{size:7.1f} MB  {error:6.4f}    {cost}  {recipe}", flush=True)
 
 
 if __name__ == "__main__":

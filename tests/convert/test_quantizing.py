@@ -120,7 +120,7 @@ def test_fused_layers_share_a_global_scale_across_shards(convert):
     ("name", "keep", "cause"),
     [
         ("nvfp4", None, "decodes wrongly in nvfp4; choose one of fp8, int8, int4, mxfp4\n"),
-        ("int4_asym", None, "decodes wrongly in int4_asym"),
+        ("int4_asym", None, "cannot load in int4_asym"),
         ("fp8_block", None, "with --keep '*.experts.*'"),
         ("mxfp8", None, "'h.0.experts.0.w1.weight' is an expert's weight"),
         ("nvfp4", "*.experts.*", "(--keep), which transformers 5.27 cannot load"),
@@ -175,9 +175,9 @@ def test_what_is_left_is_explained_copied_and_ignored(convert):
 @pytest.mark.parametrize(
     ("cause", "tensors", "config"),
     [
-        ("can only be cast: --to bfloat16", {"h.0.mlp.c_fc.weight": SMALL}, "gpt2"),
+        ("can only be cast, as with --to bfloat16", {"h.0.mlp.c_fc.weight": SMALL}, "gpt2"),
         ("'h.0.c_attn.weight' is a transposed", {"h.0.c_attn.weight": weights(32, 96)}, "new"),
-        ("'h.0.experts.up' holds several", {"h.0.experts.up": weights(2, 4, 32)}, "new"),
+        ("with --keep '*.experts.*'", {"h.0.experts.up": weights(2, 4, 32)}, "new"),
         ("its matrices: head (1)", {"lm_head.weight": SMALL}, "llama"),
         ("already quantized", {WEIGHT: SMALL, "h.1.fc1.qweight": SMALL}, "llama"),
     ],

@@ -71,9 +71,9 @@ def test_an_embedding_is_quantized_only_by_a_pattern_of_its_own(convert):
     source, embedding = model(*MLP), "model.embed_tokens.weight"
     assert convert(source, "wide", "--to", "int4", "--scheme", "*=int8").status == 0
     assert embedding in loaded_folder("wide")
-    ran = convert(source, "out", "--to", "int4", "--scheme", "*embed*=int8", "--scheme", "lm*=int4")
+    ran = convert(source, "out", "--to", "int4", "--scheme", "*embed*=int4", "--scheme", "lm*=int4")
     assert {f"{embedding}_packed", "lm_head.weight_packed"} <= loaded_folder("out").keys()
-    assert group_of("", "Embedding")["weights"]["num_bits"] == 8
+    assert group_of("", "Embedding")["weights"]["num_bits"] == 4
     assert group_of("lm_head", "ParallelLMHead")["weights"]["num_bits"] == 4
     assert "SGLang 1.0 cannot load a quantized embedding" in ran.out
 
@@ -94,7 +94,8 @@ def test_an_embedding_is_quantized_only_by_a_pattern_of_its_own(convert):
         ("join them into one matrix", "int4 --keep *k_proj*", {}),
         ("join them into one matrix", "int4 --scheme *.1.mlp.up*=int8", {}),
         ("can only be int8 or int4", "int4 --scheme *embed*=fp8", {}),
-        ("the embedding and the head", "int4 --scheme *embed*=int8", {"tie_word_embeddings": 1}),
+        ("the whole model has one scheme", "int4 --scheme *embed*=int8", {}),
+        ("is tied to the embedding", "int4 --scheme lm*=int8", {"tie_word_embeddings": True}),
         ("have one scheme", "int4 --scheme *down*=int8", {"is_encoder_decoder": True}),
         ("must lie outside", "int4 --json out/config.json", {}),
         ("would replace the input", "int4 --json model/config.json --force", {}),

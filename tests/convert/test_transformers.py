@@ -28,20 +28,24 @@ WHISPER = {"vocab_size": 96, "d_model": 64, "num_mel_bins": 4, "max_source_posit
 WHISPER |= {f"{end}_token_id": 0 for end in ("pad", "bos", "eos", "decoder_start")}
 for side in "encoder", "decoder":
     WHISPER |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 128}
+TIED = DECODER | {"tie_word_embeddings": True}
+STACKED = DECODER | {"num_local_experts": 4, "head_dim": 32}
 TILED = DECODER | {"hidden_size": 128, "intermediate_size": 256}
 T5 |= {"decoder_start_token_id": 0}
 
 # A class, its config, its type, the schemes, and further options.
 MODELS = [
-    ("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True}, "bfloat16", FORMAT_NAMES, ""),
+    ("LlamaForCausalLM", TIED, "bfloat16", FORMAT_NAMES, ""),
     ("LlamaForCausalLM", TILED, "bfloat16", ["fp8_block"], ""),
     ("LlamaForCausalLM", DECODER, "bfloat16", ["int4_asym", "nvfp4"], "--scheme *down_proj*=int8"),
-    ("LlamaForCausalLM", DECODER, "float32", ["int4"], "--scheme *embed*=int8 --scheme lm*=int4"),
+    ("LlamaForCausalLM", DECODER, "float32", ["int4"], "--scheme *embed*=int4 --scheme lm*=int4"),
+    ("LlamaForCausalLM", TIED, "bfloat16", ["int8"], "--scheme *embed*=int8"),
     ("Qwen2ForCausalLM", DECODER, "float16", ["int4", "nvfp4"], "--keep *layers.1.mlp*"),
     ("Phi3ForCausalLM", DECODER, "float32", ["fp8"], ""),
     ("MixtralForCausalLM", DECODER, "bfloat16", ["fp8", "int8", "int4", "mxfp4"], ""),
     ("MixtralForCausalLM", DECODER, "bfloat16", ["int8"], "--scheme *experts*=int4"),
     ("MixtralForCausalLM", TILED, "bfloat16", ["fp8_block", "mxfp8"], "--keep *.experts.*"),
+    ("GptOssForCausalLM", STACKED, "bfloat16", ["int4"], "--keep *.experts.*"),
     ("FalconForCausalLM", ENCODER, "bfloat16", ["int8", "int4"], ""),
     ("BertForMaskedLM", ENCODER, "bfloat16", ["int4"], ""),
     ("T5ForConditionalGeneration", T5, "bfloat16", ["int8", "int4_asym", "nvfp4"], ""),
@@ -111,5 +115,6 @@ def test_the_example(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [EXAMPLE.name, "--to", "int8", "--tokens", "128"])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     original, int8 = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
-    assert float(int8[1]) < 0.62 * float(original[1])
-    assert float(int8[3]) == pytest.approx(float(original[3]), rel=0.05)
+    size, _, error, divergence, *_, perplexity, _ = int8
+    assert (size, error) == ("163.3", "0.0084") and 0 < float(divergence) < 0.02
+    assert float(perplexity) == pytest.approx(float(original[-2]), rel=0.05)

@@ -39,6 +39,7 @@ def plan_quantization(
     layouts.refuse_quantized(tensors)
     for file in files:
         layouts.refuse_quantized_header(file)
+    loaders.refuse_unmatched_model(root, config)
     recipe.check_patterns(tensors)
     choice = LayerChoice(config, tensors)
     chosen, left = _choose(tensors, choice, recipe)
@@ -186,15 +187,18 @@ def _groups(
     choice: LayerChoice,
     recipe: Recipe,
 ) -> list[Group]:
-    """The config's groups. The first takes every linear layer that no other one names."""
-    # Loaders find the scheme of the experts by their class, or else take the first group's.
+    """The config's groups. One takes every linear layer that no other one names."""
     experts = {name for weight, name in chosen.items() if layers.experts_of(weight)}
-    names = sorted(schemes, key=lambda name: (name not in experts, name != recipe.to, name))
+    # Servers find the scheme of experts by their class, as they do that of unnamed layers.
+    default = min(schemes, key=lambda name: (name not in experts, name != recipe.to, name))
+    # With dequantize=True, transformers decodes all by the first group. It fails if that has the
+    # widest codes, but takes narrower ones in silence.
+    names = sorted(schemes, key=lambda name: (name not in experts, -schemes[name].bits, name))
     groups = []
     for name in names:
         weights = [weight for weight in chosen if chosen[weight] == name]
         others = [weight for weight in chosen if chosen[weight] != name]
-        targets = choice.targets(weights, others, is_default=name == names[0])
+        targets = choice.targets(weights, others, is_default=name == default)
         activations = loaders.needs_activations(name, weights)
         groups.append(Group(name, schemes[name], targets, activations))
     return groups

@@ -27,7 +27,7 @@ _HEADS = r"\w*heads?|cls|(pre_)?classifier|score|pooler|embed_out|qa_outputs"
 _HEAD = re.compile(rf"(.*\.)?({_HEADS})(\..*)?")
 # A head that is tied to the embedding is not in the file. These are its other names.
 _TIED_HEADS = (
-    r"proj_out|output(_projection)?|vocab_projector|lm_loss|pred_layer\.proj|(\w+\.)?decoder"
+    r"proj_out|output(_projection)?|vocab_projector|unembed\w*|lm_loss|pred_layer\.proj|decoder"
 )
 _TOKEN_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|word_embeddings|tok_embeddings|wte|embed_in)")
 _TOKEN_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)")
@@ -99,7 +99,7 @@ class LayerChoice:
         if self._is_multimodal and _TOWER.fullmatch(tensor.name):
             return "not in the language model"
         if rank > 2 and "conv" not in layer and _FUSED_EXPERTS.search(tensor.name):
-            advice = "leave the experts as they are with --keep"
+            advice = f"leave the experts as they are with --keep {_experts_pattern(tensor)!r}"
             raise _not_understood(tensor, "holds several experts in one tensor", advice)
         if rank > 2:
             return "convolution" if tensor.name.endswith("weight") else "not a matrix"
@@ -117,7 +117,7 @@ class LayerChoice:
         if not self._is_linear(tensor):
             return "not known to be a linear layer"
         if self._is_transposed(tensor):
-            advice = "such a model can only be cast: --to bfloat16 halves one in float32"
+            advice = "such a model can only be cast, as with --to bfloat16"
             raise _not_understood(tensor, "is a transposed weight, as in GPT-2's Conv1D", advice)
         return None if tensor.size else "empty"
 
@@ -148,7 +148,7 @@ class LayerChoice:
             names.add("lm_head")
             patterns += [rf"(.*\.)?({_HEADS})(\.|$)", rf"(?!{_IN_BLOCK})(.*\.)?({_TIED_HEADS})$"]
         if self._is_multimodal:
-            patterns.append(rf"(.*\.)?({_TOWERS})\.")
+            patterns.append(rf"(.*\.)?({_TOWERS})(\.|$)")
         if any(map(_ROUTER.fullmatch, names)):
             patterns.append(rf".*\.({_ROUTERS})$")
         # Each loader has its own names for an expert's layers, however the file stores them.
@@ -237,6 +237,12 @@ def experts_of(tensor: Tensor) -> str | None:
     """The set of experts that a weight belongs to, if it is one expert's."""
     found = _EXPERT.fullmatch(tensor.name)
     return found["experts"] if found else None
+
+
+def _experts_pattern(tensor: Tensor) -> str:
+    """A shell pattern for all the tensors that hold experts as this one does."""
+    parent = layer_of(tensor).rpartition(".")[0].rpartition(".")[2]
+    return f"*.{parent}.*"
 
 
 def _is_in_experts(tensor: Tensor) -> bool:

@@ -36,8 +36,12 @@ _SCHEMES_OF_SPLIT_MODELS: dict[str, tuple[str, ...]] = {
     "olmo_hybrid": ("fp8", "fp8_block", "mxfp8"),
     "nomic_bert": (),
 }
-# It renames so many of these models' layers that no list of endings serves.
-_RENAMED_THROUGHOUT = ("ergo", "deepseek_v4")
+# It builds these models' layers under such other names, or classes, that no config finds them.
+_UNMATCHED_MODELS = {
+    *("ergo", "deepseek_v4", "mistral_large4", "molmo2", "molmo3", "cosmos3_edge", "cosmos3_omni"),
+    *("unlimited_ocr", "nemo_speechlm", "cohere_asr", "cohere_asr_v2", "ibert"),
+    *("llama4", "llama4_text"),
+}
 # It stacks a layer's experts as it loads them, with a decoder that takes few schemes.
 _SCHEMES_OF_EXPERTS = ("fp8", "int8", "int4", "mxfp4")
 _SCHEMES_BESIDE_PLAIN_EXPERTS = ("fp8", "fp8_block", "mxfp8")
@@ -76,7 +80,9 @@ def should_dequantize(groups: Sequence[Group], config: dict[str, Any]) -> bool:
 
     It then leaves the activations alone. But it decodes every weight by the first group's scheme.
     """
-    return len(groups) == 1 and (groups[0].has_activations or _is_used_before_a_call(config))
+    first, *others = groups
+    is_needed = "Embedding" in first.targets or _is_used_before_a_call(config)
+    return not others and (is_needed or first.has_activations)
 
 
 def _is_used_before_a_call(config: dict[str, Any]) -> bool:
@@ -103,7 +109,10 @@ def cautions(chosen: Chosen, left: Left, config: dict[str, Any]) -> Iterator[str
         yield f"{SGLANG} has no kernel for integers of the width of {misfit.name}."
     if any(map(layers.is_embedding, chosen)):
         yield f"{SGLANG} cannot load a quantized embedding."
-        if model_type not in _TAKE_QUANTIZED_EMBEDDINGS:
+        has_head = sum(map(layers.has_row_for_each_token, (*chosen, *left))) > 1
+        if config.get("tie_word_embeddings") or not has_head:
+            yield f"{VLLM} cannot load a quantized embedding that is also the head."
+        elif model_type not in _TAKE_QUANTIZED_EMBEDDINGS:
             yield f"{VLLM} is not known to load a quantized embedding in a {model_type} model."
     is_uneven = len(names) > 1 or any(map(layers.is_linear_in_a_block, left))
     if is_uneven and model_type in _HAVE_UNNAMED_LAYERS:
@@ -119,31 +128,35 @@ def _partial_tile(weights: Sequence[StoredTensor]) -> StoredTensor | None:
     return None
 
 
+def refuse_unmatched_model(root: Path, config: dict[str, Any]) -> None:
+    if (model_type := str(config.get("model_type"))) in _UNMATCHED_MODELS:
+        raise ValueError(
+            f"{root} is a {model_type} model, whose layers {TRANSFORMERS} renames or rebuilds as "
+            "it loads them, and then leaves at random values; choose a 16-bit type"
+        )
+
+
 def refuse_unloadable(root: Path, chosen: Chosen, left: Left, config: dict[str, Any]) -> None:
     names = sorted(set(chosen.values()))
-    _refuse_model(root, names, config)
+    _refuse_schemes(root, names, config)
     _refuse_experts(names, chosen, left)
     _refuse_split_joins(chosen, left)
     for weight in filter(layers.has_row_for_each_token, chosen):
         if chosen[weight] not in _SCHEMES_OF_EMBEDDINGS:
             raise _refusal(weight, f"can only be {' or '.join(_SCHEMES_OF_EMBEDDINGS)}")
-        tensors = [each for each in (*chosen, *left) if layers.has_row_for_each_token(each)]
-        if config.get("tie_word_embeddings") or all(map(layers.is_embedding, tensors)):
+        if not layers.is_embedding(weight) and config.get("tie_word_embeddings"):
+            raise _refusal(weight, "is tied to the embedding; quantize that instead")
+        if layers.is_embedding(weight) and len(names) > 1:
             raise _refusal(
                 weight,
-                f"is both the embedding and the head, which {TRANSFORMERS}, {VLLM} and {SGLANG} "
-                "tie only if it is not quantized",
+                f"is an embedding, which {TRANSFORMERS} loads quantized only if the whole model "
+                f"has one scheme, not {' and '.join(names)}",
             )
 
 
-def _refuse_model(root: Path, names: Sequence[str], config: dict[str, Any]) -> None:
+def _refuse_schemes(root: Path, names: Sequence[str], config: dict[str, Any]) -> None:
     model_type = str(config.get("model_type"))
     model = f"{root} is a {model_type} model"
-    if model_type in _RENAMED_THROUGHOUT:
-        raise ValueError(
-            f"{model}, whose layers {TRANSFORMERS} renames as it loads them, and then leaves at "
-            "random values; choose a 16-bit type"
-        )
     schemes = _SCHEMES_OF_SPLIT_MODELS.get(model_type)
     if schemes is not None and (len(names) > 1 or names[0] not in schemes):
         raise ValueError(
@@ -167,7 +180,7 @@ def _refuse_experts(names: Sequence[str], chosen: Chosen, left: Left) -> None:
                 "decodes them all alike; give all the experts one scheme",
             )
         if name not in _SCHEMES_OF_EXPERTS:
-            fault = "decodes wrongly" if name in ("nvfp4", "int4_asym") else "cannot load"
+            fault = "decodes wrongly" if name == "nvfp4" else "cannot load"
             advice = f"choose one of {', '.join(_SCHEMES_OF_EXPERTS)}"
             if name in _SCHEMES_BESIDE_PLAIN_EXPERTS:
                 advice += ", or leave the experts as they are with --keep '*.experts.*'"

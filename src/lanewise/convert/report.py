@@ -89,7 +89,9 @@ def refusal(conversion: Conversion) -> Iterator[str]:
         )
     if small := list(filter(conversion.underflows, conversion.losses)):
         to = FORMATS[small[0].to]
-        better = "Scale them with --to fp8" if to.size == 1 else "Choose a type of greater range"
+        better = "Choose a type of greater range"
+        if to.size == 1:
+            better += ", scale a model's folder with --to fp8"
         yield (
             f"Nothing was written: {_counted(len(small), 'tensor')}, such as "
             f"{small[0].sources[0].name}, would be lost in {to}, which has nothing between 0 "
