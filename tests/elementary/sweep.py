@@ -5,6 +5,7 @@ each function. The tests take a stride through them.
 """
 
 import sys
+from operator import itemgetter
 
 import numpy as np
 
@@ -47,18 +48,27 @@ def errors_in_ulps(y, exact):
 
 @np.errstate(all="ignore")
 def worst_error(name, stride=1):
-    """The greatest error over every `stride`-th float32, and the argument that gives it."""
-    function, worst = oracle(name), (0, 0)
+    """The greatest error over every `stride`-th float32, and its argument. ½ is the least."""
+    function, worst = oracle(name), (0.5, None)
     is_symmetric = name in ODD + EVEN
     stop = 2**31 if is_symmetric else 2**32
     for start in range(0, stop, CHUNK * stride):
         x = np.arange(start, min(start + CHUNK * stride, stop), stride, dtype="u4").view("f4")
-        y = apply(name, x)
-        errors = errors_in_ulps(y, function(x.astype("f8")))
+        y, ends = apply(name, x), function(x[[0, -1]].astype("f8"))
+        # The oracle is slow out of its range, where a whole chunk of neighbours has one result.
+        is_flat = np.isnan(ends).all() or (abs(ends) > 2.0**128).all() or not ends.any()
+        if is_flat and stride == 1 and name != "gammaln":
+            exact = np.broadcast_to(ends[0], x.shape)
+        else:
+            exact = function(x.astype("f8"))
+        differs = y.view("u4") != exact.astype("f4").view("u4")
+        differs &= (y == y) | (exact == exact)
+        if (places := np.flatnonzero(differs)).size:
+            errors = errors_in_ulps(y[places], exact[places])
+            worst = max(worst, (errors.max(), x[places[errors.argmax()]]), key=itemgetter(0))
         if is_symmetric:
             mirrored = -y if name in ODD else y
-            errors[(apply(name, -x).view("u4") != mirrored.view("u4")) & (y == y)] = np.inf
-        worst = max(worst, (errors.max(), x[errors.argmax()]))
+            assert ((apply(name, -x).view("u4") == mirrored.view("u4")) | (y != y)).all()
     return worst
 
 

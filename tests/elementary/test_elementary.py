@@ -102,7 +102,7 @@ def test_within_one_ulp_of_mpmath(name, dtype, count):
 @pytest.mark.parametrize("name", mostly_slow(UNARY, "exp", "tan", "log10", "arcsinh"))
 def test_a_stride_through_float32(name):
     error, argument = worst_error(name, stride=4099)
-    assert 0.4 < error < 1, argument
+    assert error < 1, argument
 
 
 @EACH_TYPE
