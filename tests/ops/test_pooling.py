@@ -210,3 +210,14 @@ def test_a_redone_channel_at_the_edge_of_a_threads_share(pool, value, set_thread
         x[:, 1::3, 3, channel] = value
         alone = pool(x[..., channel, None].copy(), 3, 1, channels_last=True)
         assert_same(alone, pool(x, 3, 1, channels_last=True)[..., channel, None], channel)
+
+
+@pytest.mark.parametrize("side", mostly_slow([2, 7, 70], 2))
+def test_float64_leaves_its_range_only_where_the_result_does(side):
+    """Each plane is one window. The largest has a compensated sum."""
+    values = np.array([1e308, -1.7e308, 1e-200, 5e-324, 1e-160, 3.0, 0.0, np.inf, 1e160])
+    x = values.reshape(1, -1, 1, 1) * np.ones((side, side))
+    for pool, expected in (lw.avg_pool, values), (lw.l2_pool, abs(values)):
+        y = assert_right(pool, x, side, targets=DEFAULT_TARGET)
+        np.testing.assert_allclose(y.ravel(), expected, rtol=2.0**-46)
+    assert lw.sum_pool(np.array([1e308, 1e308, -1e308]), 3, axes=0) == 1e308

@@ -24,7 +24,7 @@ from lanewise.export.recipe import Recipe
 from lanewise.kernels.descriptions import Window
 from lanewise.kernels.geometry import Geometry, WindowAxis
 from lanewise.kernels.layout import Address, Layout, Operand
-from lanewise.kernels.pooling.floats import FloatSum, float_reducers
+from lanewise.kernels.pooling.floats import CheckedSum, FloatSum, float_reducers
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules.window.axes import ResultAxis, bind_window
 from lanewise.kernels.schedules.window.kernel import OneWindow
@@ -235,6 +235,7 @@ class _GlobalPooling(_Pooling):
     def _reducers(self, space: Sequence[Lanes]) -> Iterable[tuple[Any, Reducer[Any]]]:
         """As `float_reducers` gives them."""
         typical = self.description.reducer
+        typical = typical.inner if isinstance(typical, CheckedSum) else typical
         if isinstance(typical, FloatSum):
             # The extents decide how floats are summed, and so decide the bits.
             return float_reducers(typical.format, typical.statistic, space, typical.result)

@@ -25,8 +25,6 @@ class Estimate:
     """What error bounds are relative to: Σ|x| / D for an average, and the value for L2."""
     cells: Array
     """The number of real cells in the window."""
-    range_error: Array
-    """What a float64 pool may lose by underflow, or infinity if it may overflow. Others have 0."""
 
     @property
     def slack(self) -> Array:
@@ -39,7 +37,9 @@ class Estimate:
 
     def allowed(self, slack: Array | None = None) -> Array:
         """The greatest error, which is `slack` (by default Lanewise's) plus half a last place."""
-        slack = (self.slack if slack is None else slack) + self.range_error
+        slack = self.slack if slack is None else slack
+        if self.format.size == 8 and not LONG_DOUBLE_IS_WIDER:
+            slack = slack + np.where(self.scale > 0, 2.0**-1074, 0)  # The value itself was rounded.
         least_normal = np.ldexp(self.value.dtype.type(1), 1 - self.format.bias)
         binade = np.frexp(np.maximum(np.abs(self.value) + slack, least_normal))[1] - 1
         half_place = np.ldexp(self.value.dtype.type(0.5), binade - self.format.fraction_bits)
@@ -56,8 +56,7 @@ class Estimate:
             cannot_be_negative = (self.value >= slack) & ~np.signbit(self.value)
             good &= ~((actual == 0) & np.signbit(actual) & cannot_be_negative)
         special = (actual == self.value) | (np.isnan(actual) & np.isnan(self.value))
-        overflowed = np.isinf(self.range_error) & ~np.isnan(self.value)
-        return np.asarray(np.where(np.isfinite(self.value), good, special) | overflowed)
+        return np.asarray(np.where(np.isfinite(self.value), good, special))
 
     def _narrow(self, value: Array) -> Array:
         with np.errstate(over="ignore", under="ignore"):

@@ -13,7 +13,6 @@ from lanewise.reference.armq import FixedPoint
 from lanewise.reference.bits import FLOATS, Array, from_ranks, operand, ranks
 from lanewise.reference.casting import cast
 from lanewise.reference.estimates import (
-    LONG_DOUBLE_IS_WIDER,
     Estimate,
     largest_exponent,
     tree_sum,
@@ -231,25 +230,10 @@ def _estimate(
         exponent = largest_exponent(cells.values) if format.size == 8 else np.int32(0)
         values = np.ldexp(cells.values, -exponent) if format.size == 8 else cells.values
         if statistic in ("sum", "mean"):
-            terms = np.abs(values)
-            value, scale = tree_sum(values) / divisor, tree_sum(terms) / divisor
+            value, scale = tree_sum(values) / divisor, tree_sum(np.abs(values)) / divisor
         else:
-            terms = values * values
-            value = scale = np.sqrt(tree_sum(terms) / divisor)
-        value, scale = np.ldexp(value, exponent), np.ldexp(scale, exponent)
-        range_error = np.zeros_like(value)
-        if format.size == 8:
-            # Each square, and their mean, may lose half of the least subnormal, or 2^-1075.
-            if statistic not in ("sum", "mean"):
-                root_of_lost = np.sqrt((cells.real / divisor + 1) / 2) * 2.0**-537
-                lost = np.minimum(root_of_lost, root_of_lost * (root_of_lost / value))
-                range_error = np.where(value > 0, lost, 0)
-            if not LONG_DOUBLE_IS_WIDER:
-                range_error += np.where(scale > 0, 2.0**-1074, 0)  # The value itself was rounded.
-            finite_total = tree_sum(np.where(np.isfinite(terms), terms, 0))
-            finite_total = np.ldexp(finite_total, exponent * (1 if statistic == "mean" else 2))
-            range_error[finite_total * (1 + 2.0**-46) > format.max_value] = np.inf
-        return [value, scale, cells.real, range_error]
+            value = scale = np.sqrt(tree_sum(values * values) / divisor)
+        return [np.ldexp(value, exponent), np.ldexp(scale, exponent), cells.real]
 
     with np.errstate(all="ignore"):
         return Estimate(format, *windows.map(widen(x, format), 0, reduce))

@@ -13,16 +13,28 @@ from typing import Any, Literal, NamedTuple
 
 from lanewise.formats import Format
 from lanewise.kernels.floats import FLOAT16, FLOAT64, decode, encode
-from lanewise.kernels.reducer import SUBTOTAL_LENGTH, Counts, Elements, Order, Reducer, State, Total
-from lanewise.lang import F32, F64, I32, Lanes, Type, constant, isfinite, sqrt, where
+from lanewise.kernels.reducer import (
+    SUBTOTAL_LENGTH,
+    Counts,
+    Elements,
+    Order,
+    Reducer,
+    State,
+    Total,
+    fields_of,
+)
+from lanewise.kernels.wrappers import Wrapper
+from lanewise.lang import F32, F64, Lanes, Type, constant, isfinite, sqrt, where
 
 Statistic = Literal["sum", "mean", "root_mean_square", "root_sum_square"]
 
 # These numbers decide the bits of a result, so they are the same on every target.
 FLOAT32_DEPTH = SUBTOTAL_LENGTH
 FLOAT64_DEPTH = 120
-# A float32 sum of squares above this has lost nothing that matters to underflow.
-SAFE_SQUARES = 2.0**-100
+# A sum of squares above this has lost nothing that matters to underflow.
+SAFE_SQUARES = {32: 2.0**-100, 64: 2.0**-960}
+# Scaled up by this, no float64 has a square below that. Scaled down, no sum of squares overflows.
+RESCALING = 2.0**600
 # A smaller window gains little from subtotals, and in a larger one the underflows could add up.
 LEAST_SUBTOTAL_CELLS, MOST_SUBTOTAL_CELLS = 64, (1 << 20) - 1
 
@@ -43,21 +55,25 @@ def float_reducers(
     """
     depth, common = sum(size - 1 for size in sizes), (format, result, statistic)
     if FLOAT64 in (format, result):
-        yield depth <= FLOAT64_DEPTH, PlainSum(*common, F64)
-        yield True, CompensatedSum(*common, F64)
+        yield depth <= FLOAT64_DEPTH, _checked(PlainSum(*common, F64), format is FLOAT64)
+        yield True, _checked(CompensatedSum(*common, F64), format is FLOAT64)
         return
-    in_float32 = PlainSum if format is FLOAT16 else CheckedSum
-    yield depth <= FLOAT32_DEPTH, in_float32(*common, F32)
+    yield depth <= FLOAT32_DEPTH, _checked(PlainSum(*common, F32), format is not FLOAT16)
     if len(sizes) > 1:
         cells = math.prod(sizes)
         suits_subtotals = (cells >= LEAST_SUBTOTAL_CELLS) & (cells <= MOST_SUBTOTAL_CELLS)
-        yield (sizes[0] > 2) & suits_subtotals, in_float32(*common, F64, has_subtotals=True)
+        by_subtotals = PlainSum(*common, F64, has_subtotals=True)
+        yield (sizes[0] > 2) & suits_subtotals, _checked(by_subtotals, format is not FLOAT16)
     yield True, PlainSum(*common, F64)
+
+
+def _checked(reducer: FloatSum[Any], may_leave_range: bool) -> Reducer[Any]:
+    return CheckedSum(reducer) if may_leave_range else reducer
 
 
 @dataclass(frozen=True)
 class FloatSum(Reducer[State]):
-    """What the three kinds of sum below have in common."""
+    """What the plain and the compensated sum have in common."""
 
     format: Format
     result: Format
@@ -65,6 +81,8 @@ class FloatSum(Reducer[State]):
     accumulator: Type
     has_subtotals: bool = False
     """Whether cells are added in float32 first, which saves most conversions to float64."""
+    scale: float = 1
+    """A power of two by which each cell is multiplied, and the result divided."""
 
     @property
     def results(self) -> tuple[Format, ...]:
@@ -88,6 +106,7 @@ class FloatSum(Reducer[State]):
 
     def _term(self, elements: Elements) -> Lanes:
         x = decode(elements.stored, self.format).to(self.accumulator)
+        x = x if self.scale == 1 else x * self.scale
         return x * x if self.sums_squares else x
 
     def _result(self, total: Lanes, counts: Counts) -> tuple[Lanes, ...]:
@@ -95,7 +114,8 @@ class FloatSum(Reducer[State]):
         value = total if self.sums_squares else total + 0
         if self.statistic in ("mean", "root_mean_square"):
             value /= counts.divisor.to(self.accumulator)
-        return (encode(sqrt(value) if self.sums_squares else value, self.result),)
+        value = sqrt(value) if self.sums_squares else value
+        return (encode(value if self.scale == 1 else value * (1 / self.scale), self.result),)
 
 
 class PlainSum(FloatSum[Total]):
@@ -116,48 +136,66 @@ class PlainSum(FloatSum[Total]):
 
 
 class CheckedTotal(NamedTuple):
-    value: Lanes
+    total: Any
     bits: Lanes
     """The bitwise or of the cells. It tells a window of zeros from squares that underflowed."""
 
 
-class CheckedSum(FloatSum[CheckedTotal]):
-    """A float32 sum that falls back to float64 where it overflowed or its squares underflowed."""
+@dataclass(frozen=True)
+class CheckedSum(Wrapper):
+    """A sum that is done again, with more range, where it overflowed or its squares underflowed.
+
+    A float32 sum then takes float64. A float64 sum has no wider type, so its cells are scaled.
+    """
+
+    inner: FloatSum[Any]
 
     @property
     def state_size(self) -> int:
-        return self.lane_size * (2 if self.sums_squares else 1)
+        return self.inner.state_size + self.lane_size * self.inner.sums_squares
 
     @property
     def fallback(self) -> Reducer[Any]:
-        return BothSums(self, PlainSum(self.format, self.result, self.statistic, F64))
+        inner = self.inner
+        if inner.format is not FLOAT64:
+            return BothSums(self, replace(inner, accumulator=F64, has_subtotals=False))
+        scaled_down = replace(inner, scale=1 / RESCALING)
+        if not inner.sums_squares:
+            return BothSums(self, scaled_down)
+        return BothSums(self, BothSums(CheckedSum(replace(inner, scale=RESCALING)), scaled_down))
 
     def needs_fallback(self, state: CheckedTotal) -> Lanes:
-        total = state.value.to(F32)
+        first, *others = fields_of(state.total)
+        total = sum(others, first).to(self._cell_type)
         # The difference is +0 for a finite total, and NaN for any other.
-        flags = (total - total).view(I32)
-        if self.sums_squares:
-            flags |= where(total < SAFE_SQUARES, state.bits << 1, 0)
-        return flags.to(self.accumulator.signed)
+        flags = (total - total).view(total.type.signed)
+        if self.inner.sums_squares:
+            flags |= where(total < SAFE_SQUARES[total.type.bits], state.bits << 1, 0)
+        return flags.to(self.inner.accumulator.signed)
 
     def identity(self) -> CheckedTotal:
-        return CheckedTotal(constant(0, self.accumulator), constant(0, I32))
+        return CheckedTotal(self.inner.identity(), constant(0, self._cell_type.signed))
 
     def lift(self, elements: Elements) -> CheckedTotal:
-        return CheckedTotal(self._term(elements), decode(elements.stored, self.format).view(I32))
+        cell = decode(elements.stored, self.inner.format)
+        return CheckedTotal(self.inner.lift(elements), cell.view(cell.type.signed))
 
     def merge(self, earlier: CheckedTotal, later: CheckedTotal) -> CheckedTotal:
-        return CheckedTotal(earlier.value + later.value, earlier.bits | later.bits)
+        return CheckedTotal(self.inner.merge(earlier.total, later.total), earlier.bits | later.bits)
 
     def widen(self, state: CheckedTotal) -> CheckedTotal:
-        return state._replace(value=state.value.to(self.accumulator))
+        return state._replace(total=self.inner.widen(state.total))
 
     def finish(self, state: CheckedTotal, counts: Counts) -> tuple[Lanes, ...]:
-        return self._result(state.value, counts)
+        return self.inner.finish(state.total, counts)
+
+    @property
+    def _cell_type(self) -> Type:
+        return F64 if self.inner.format is FLOAT64 else F32
 
 
 class BothTotals(NamedTuple):
-    wide: Total
+    wide: Any
     narrow: CheckedTotal
 
 
@@ -166,7 +204,7 @@ class BothSums(Reducer[BothTotals]):
     """Only the lanes that need the wide sum take it, so no result depends on its neighbours."""
 
     narrow: Reducer[CheckedTotal]
-    wide: PlainSum
+    wide: Reducer[Any]
 
     @property
     def results(self) -> tuple[Format, ...]:
