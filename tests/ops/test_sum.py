@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -16,8 +17,8 @@ import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Reduce
-from lanewise.kernels.exact_sum import NarrowSubtotal, exact_sum
-from lanewise.kernels.reducer import SUBTOTAL_LENGTH
+from lanewise.kernels.exact_sum import exact_sum
+from lanewise.kernels.reducer import SHORT_LENGTH, SUBTOTAL_LENGTH
 from lanewise.kernels.wrappers import Flagged, OnLoad, OnStore, Wrapper
 from lanewise.runtime.arrays import evaluate
 from lanewise.testing.families.summation import cancelling, near_tie
@@ -146,26 +147,56 @@ def test_ties_zeros_and_nans_need_no_recount(dtype):
     assert flags.tolist() == [0, 0, 0, 0, 1]
 
 
-class WithBound(NarrowSubtotal):
-    results = (FORMATS["float64"],) * 2
+@dataclass(frozen=True)
+class WithBound(Wrapper):
+    """A subtotal's two halves, and the bound on their error."""
+
+    length: int
+    results = (FORMATS["float64"],) * 3
 
     def finish(self, state, counts):
-        return state.total, self.error_bound(state)
+        low = getattr(state, "low", state[0] * 0)
+        return state[0], low, self.inner.error_bound(state, self.length)
 
 
-@pytest.mark.parametrize("dtype", mostly_slow(["float32", "bfloat16", "float16"], "float32"))
-def test_a_subtotal_bounds_its_error_and_knows_when_it_has_none(dtype):
+@pytest.mark.parametrize("length", mostly_slow([SUBTOTAL_LENGTH, SHORT_LENGTH], SUBTOTAL_LENGTH))
+@pytest.mark.parametrize("dtype", mostly_slow(["float64", "float32", "bfloat16"], "float32"))
+def test_a_subtotal_bounds_its_error_and_knows_when_it_has_none(dtype, length):
     """Each column has large elements, one that is smaller by some binades, and maybe a zero."""
-    format = FORMATS[dtype]
-    last_place = 2.0**-format.fraction_bits
-    gaps = np.arange(min(60, 2 * format.bias)).repeat(2)
-    x = np.full((SUBTOTAL_LENGTH, gaps.size), (2 - last_place) * 2.0**format.bias)
-    x[-1] = -(1 + last_place) * 2.0 ** (format.bias - gaps)
+    format, gaps = FORMATS[dtype], np.arange(64).repeat(2)
+    x = np.random.default_rng(0).uniform(1.9, 1.99, (length, gaps.size)) * 2.0**100
+    x[-1] = -(1 + 2.0**-format.fraction_bits) * 2.0 ** (100 - gaps)
     x[0, ::2] = 0
-    totals, bounds = evaluate(Reduce(WithBound(format), (0,)), [reference.cast(x, dtype)])
-    errors = [abs(sum(map(Fraction, c)) - Fraction(t)) for c, t in zip(x.T, totals, strict=True)]
-    assert all(error <= bound for error, bound in zip(errors, bounds, strict=True))
-    assert [bound == 0 for bound in bounds] == [error == 0 for error in errors]
+    x = reference.cast(x, dtype)
+    parts = evaluate(Reduce(WithBound(exact_sum(format, format).subtotal, length), (0,)), [x])
+    errors = [
+        abs(sum(map(Fraction, column.tolist())) - Fraction(high) - Fraction(low))
+        for column, high, low, _ in zip(x.T.astype("f8"), *parts, strict=True)
+    ]
+    assert all(error <= bound for error, bound in zip(errors, parts[2], strict=True))
+    assert any(errors) and not parts[2][:36].any()
+
+
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64"], "float32"))
+def test_a_recount_carries_before_a_digit_overflows(dtype):
+    """Each column repeats a full significand at one place in a digit, and then cancels it."""
+    x = np.ones((4201, 1), dtype) * (2 - np.finfo(dtype).eps) * 2 ** np.arange(40, dtype=dtype)
+    x[2100:] *= -1
+    x[::20], x[-1] = 2.0**-100, 2.0**-90
+    right(x, axis=0)
+    right(np.ascontiguousarray(x.T), axis=1)
+
+
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64"]))
+@pytest.mark.parametrize("length", [5, SHORT_LENGTH, SHORT_LENGTH + 1])
+def test_adjacent_results_are_recounted_together(dtype, length):
+    x, big = hard((length, 101), 0, dtype), np.finfo(dtype).max
+    x[:, 10:80] = noise((length, 70), dtype)
+    x[:3, 95:99] = np.transpose(
+        [[big, big, -np.inf], [np.inf, 1, -np.inf], [np.nan] * 3, [big] * 3]
+    )
+    right(x, axis=0)
+    right(np.ascontiguousarray(x.T), axis=1)
 
 
 @EACH_TARGET

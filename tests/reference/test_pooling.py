@@ -101,7 +101,7 @@ def test_float_estimates(dtype, geometry):
         ("float16", [1, 1 + 2**-10], [1, 1 + 2**-10], [1 - 2**-11, 1 + 2**-9]),
         ("float32", [-0.0, -0.0], [0.0], [-0.0, 2**-149]),
         ("float32", [3e38, 3e38], [3e38], [np.inf]),
-        ("float64", [1e308, 1e308], [1e308, np.inf], []),
+        ("float64", [1e308, 1e308], [1e308], [np.inf]),
         ("float32", [np.inf, 1], [np.inf], [-np.inf, np.nan, 3e38]),
         ("float32", [np.inf, -np.inf], [np.nan], [0, np.inf]),
     ],

@@ -1,6 +1,6 @@
 """The exact sum, rounded once. Three accumulators make it, each slower and surer than the last.
 
-1. A subtotal adds a few elements in plain float64, and bounds its error from their magnitudes.
+1. A subtotal adds some elements with bits to spare, and bounds its error from their magnitudes.
 2. A bounded sum adds with Knuth's two-sum, which gives what each addition loses, exactly. It keeps
    the total size of those losses, so it bounds its error in any order of additions, and knows when
    there is none. A result is settled if both ends of that bound round to it.
@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lanewise.formats import Format
+from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.floats import FLOAT64, decode, encode, is_nan_code
-from lanewise.kernels.reducer import SUBTOTAL_LENGTH, Counts, Elements, Reducer, State, Tally
+from lanewise.kernels.reducer import Counts, Elements, Reducer, State, Tally
 from lanewise.lang import (
     F64,
     I32,
@@ -27,25 +28,160 @@ from lanewise.lang import (
     Lanes,
     Pointer,
     Variable,
+    any_lane,
     constant,
     dialect,
+    iota,
     isfinite,
+    isnan,
     leading_zeros,
     loop,
     maximum,
     minimum,
     multiply_add,
     opaque,
-    otherwise,
     when,
     where,
 )
+from lanewise.lang.functions import regroup
+
+_DIGIT = 2**32 - 1
+_FRACTION_BITS, _BIAS = 52, 1023
+# The lowest digits stay 0, so that the leading digit always has this many below it.
+_SPARE_DIGITS = 2
+_INFINITY_BITS = 0x7FF << _FRACTION_BITS
 
 
 def exact_sum(source: Format, result: Format) -> Reducer[Any]:
     """The reducer that adds elements of any real format into a float."""
     is_wide = 8 in (source.size, result.size)
     return (DoubleDoubleSum if is_wide else DoubleSum)(source, result)
+
+
+class NarrowState(NamedTuple):
+    total: Lanes
+    greatest: Lanes
+    """The bits of the greatest magnitude."""
+    below_least: Lanes
+    """The bits of the least magnitude, less 1. A zero wraps round, so it is never the least."""
+
+
+@dataclass(frozen=True)
+class _Subtotal(Reducer[State]):
+    """Its additions are exact unless the elements differ hugely in magnitude.
+
+    Watching their least and greatest magnitude costs far less than measuring what each one loses.
+    """
+
+    source: Format
+
+    @property
+    def results(self) -> tuple[Format, ...]:
+        return (FLOAT64,)
+
+    @property
+    def state_size(self) -> int:
+        return sum(format.size for format in self.packed_formats)
+
+    def finish(self, state: State, counts: Counts) -> tuple[Lanes, ...]:
+        return (state[0],)
+
+
+class NarrowSubtotal(_Subtotal[NarrowState]):
+    """A plain float64 sum of floats of at most 32 bits."""
+
+    @property
+    def lane_size(self) -> int:
+        return 4
+
+    @property
+    def packed_formats(self) -> tuple[Format, ...]:
+        bits = FORMATS[f"uint{8 * self.source.size}"]
+        return FLOAT64, bits, bits
+
+    def identity(self) -> NarrowState:
+        zero = constant(0, storage_type(self.source).unsigned)
+        return NarrowState(constant(0, F64), zero, ~zero)
+
+    def lift(self, elements: Elements) -> NarrowState:
+        x = elements.stored
+        magnitude = x.view(x.type.unsigned) & (self.source.sign_bit - 1)
+        return NarrowState(decode(x, self.source).to(F64), magnitude, magnitude - 1)
+
+    def merge(self, earlier: NarrowState, later: NarrowState) -> NarrowState:
+        return NarrowState(
+            earlier.total + later.total,
+            maximum(earlier.greatest, later.greatest),
+            minimum(earlier.below_least, later.below_least),
+        )
+
+    def error_bound(self, state: NarrowState, length: int) -> Lanes:
+        """At least the error of a finite total. It is 0 where no addition can have rounded."""
+        source, carry_bits = self.source, (length - 1).bit_length()
+        spare_bits = FLOAT64.fraction_bits - source.fraction_bits - carry_bits
+        # The spare bits cover the whole range of a format such as float16.
+        if spare_bits >= 1 << source.exponent_bits:
+            return constant(0, F64, state.total.width)
+        top_exponent = state.greatest >> source.fraction_bits
+        bottom_exponent = state.below_least >> source.fraction_bits
+        is_exact = top_exponent <= bottom_exponent + spare_bits
+        greatest = where(is_exact, 0, state.greatest).view(storage_type(source))
+        # A partial sum is at most `length` times the greatest element, and each of that many
+        # additions loses at most 2^-53 of it.
+        return decode(greatest, source).to(F64) * 2.0 ** (2 * carry_bits - 53)
+
+
+class WideState(NamedTuple):
+    high: Lanes
+    low: Lanes
+    """The plain sum of what `high` lost."""
+    greatest: Lanes
+    below_least: Lanes
+    """As in `NarrowState`, but only their upper 32 bits are right."""
+
+
+class WideSubtotal(_Subtotal[WideState]):
+    """A sum of any floats in two float64."""
+
+    @property
+    def lane_size(self) -> int:
+        return 8
+
+    @property
+    def packed_formats(self) -> tuple[Format, ...]:
+        return FLOAT64, FLOAT64, FORMATS["uint64"], FORMATS["uint64"]
+
+    def identity(self) -> WideState:
+        return WideState(constant(0, F64), constant(0, F64), constant(0, U64), constant(-1, U64))
+
+    def lift(self, elements: Elements) -> WideState:
+        x = decode(elements.stored, self.source).to(F64)
+        magnitude = x.view(U64) & (FLOAT64.sign_bit - 1)
+        return WideState(x, constant(0, F64, x.width), magnitude, magnitude - 1)
+
+    def merge(self, earlier: WideState, later: WideState) -> WideState:
+        high, error = two_sum(earlier.high, later.high)
+        return WideState(
+            high,
+            _add(_add(earlier.low, later.low), error),
+            _by_halves(maximum, earlier.greatest, later.greatest),
+            _by_halves(minimum, earlier.below_least, later.below_least),
+        )
+
+    def error_bound(self, state: WideState, length: int) -> Lanes:
+        """Each error of `high` is at most 2^-53 of a partial sum, and `low` adds `length` such."""
+        carry_bits = (length - 1).bit_length()
+        spare_bits = 2 * _FRACTION_BITS - self.source.fraction_bits - 2 * carry_bits
+        top, bottom = state.greatest >> _FRACTION_BITS, state.below_least >> _FRACTION_BITS
+        greatest = where(top <= bottom + spare_bits, 0, state.greatest).view(F64)
+        return greatest * 2.0 ** (3 * carry_bits - 2 * _FRACTION_BITS)
+
+
+def _by_halves(extremum: Callable[[Lanes, Lanes], Lanes], a: Lanes, b: Lanes) -> Lanes:
+    """Few vector units have a maximum of 64 bits, and the upper half is all that matters."""
+    if a.part_width == 1 or a.width != b.width:
+        return extremum(a, b)
+    return regroup(extremum(regroup(a, U32), regroup(b, U32)), U64)
 
 
 @dataclass(frozen=True)
@@ -73,13 +209,19 @@ class _BoundedSum(Reducer[State]):
         return self.of_value(constant(0, F64))
 
     def finish(self, state: State, counts: Counts) -> tuple[Lanes, ...]:
-        return (self.ends(state)[0],)
+        return (self.rounded(state),)
 
-    def needs_recount(self, state: State) -> Lanes:
-        least, greatest = (end.view(end.type.unsigned) for end in self.ends(state))
-        # A format with no infinity has one NaN for both ends of a margin that is too wide.
-        is_nan = is_nan_code(least, self.result)
-        return ~self.is_exact(state) & ((least != greatest) | is_nan)
+    def needs_recount(self, state: Any) -> Lanes:
+        is_inexact = ~self.is_exact(state)
+        in_doubt = Variable(is_inexact)
+        with when(any_lane(is_inexact), rare=True):
+            ends = [self.rounded(each) for each in self.ends(state)]
+            least, greatest = (end.view(end.type.unsigned) for end in ends)
+            # A format with no infinity has one NaN for both ends of a margin that is too wide.
+            is_nan = is_nan_code(least, self.result)
+            has_overflowed = ~isfinite(state.lost)
+            in_doubt.value = is_inexact & ((least != greatest) | is_nan | has_overflowed)
+        return in_doubt.value
 
     @abstractmethod
     def of_value(self, value: Lanes) -> State:
@@ -94,8 +236,12 @@ class _BoundedSum(Reducer[State]):
         """Float64 values whose sum is that of an exact state."""
 
     @abstractmethod
-    def ends(self, state: State) -> list[Lanes]:
-        """The least and the greatest result that the exact sum may round to, as stored."""
+    def ends(self, state: State) -> list[State]:
+        """States below and above the exact sum."""
+
+    @abstractmethod
+    def rounded(self, state: State) -> Lanes:
+        """The result as it is stored. A zero is +0."""
 
     def _widened(self, stored: Lanes) -> Lanes:
         if self.source.kind == "float":
@@ -130,8 +276,8 @@ class DoubleSum(_BoundedSum[DoubleState]):
     def subtotal(self) -> NarrowSubtotal | None:
         return NarrowSubtotal(self.source) if self.source.kind == "float" else None
 
-    def widen(self, state: NarrowState) -> DoubleState:
-        return DoubleState(state.total, NarrowSubtotal(self.source).error_bound(state))
+    def widen(self, state: NarrowState, length: int) -> DoubleState:
+        return DoubleState(state.total, NarrowSubtotal(self.source).error_bound(state, length))
 
     def is_exact(self, state: DoubleState) -> Lanes:
         return (state.lost == 0) | ~isfinite(state.total)
@@ -139,10 +285,12 @@ class DoubleSum(_BoundedSum[DoubleState]):
     def terms(self, state: DoubleState) -> list[Lanes]:
         return [state.total]
 
-    def ends(self, state: DoubleState) -> list[Lanes]:
-        margin = where(self.is_exact(state), 0, _margin(state.lost, state.total))
-        total = state.total + 0  # This turns -0 into +0.
-        return [encode(end, self.result) for end in (total - margin, total + margin)]
+    def ends(self, state: DoubleState) -> list[DoubleState]:
+        margin = _margin(state.lost, state.total)
+        return [state._replace(total=end) for end in (state.total - margin, state.total + margin)]
+
+    def rounded(self, state: DoubleState) -> Lanes:
+        return encode(state.total + 0, self.result)
 
 
 class DoubleDoubleState(NamedTuple):
@@ -150,9 +298,9 @@ class DoubleDoubleState(NamedTuple):
     low: Lanes
     """The sum of what `high` lost."""
     lost: Lanes
-    """The sum of the magnitudes of what `low` lost. It is NaN once `high` has overflowed."""
-    scaled: Lanes
-    """A rough sum that is scaled down, so that it is finite unless some element is not."""
+    """The sum of the magnitudes of what `low` lost. It is NaN once `high` is not finite."""
+    nans: Lanes
+    """NaN if some element is, and else 0. Any other NaN may have come from an overflow."""
 
 
 class DoubleDoubleSum(_BoundedSum[DoubleDoubleState]):
@@ -162,7 +310,7 @@ class DoubleDoubleSum(_BoundedSum[DoubleDoubleState]):
 
     def of_value(self, value: Lanes) -> DoubleDoubleState:
         zero = constant(0, F64, value.width)
-        return DoubleDoubleState(value, zero, zero, value * 2.0**-65)
+        return DoubleDoubleState(value, zero, zero, where(isnan(value), value, 0))
 
     def lift(self, elements: Elements) -> DoubleDoubleState:
         x = elements.stored
@@ -181,29 +329,29 @@ class DoubleDoubleSum(_BoundedSum[DoubleDoubleState]):
         # This difference is NaN after one, and 0 otherwise.
         if _is_known_zero(earlier.low) and _is_known_zero(later.low):
             lost = _add(lost, carried - carried)
-        return DoubleDoubleState(high, low, lost, earlier.scaled + later.scaled)
+        return DoubleDoubleState(high, low, lost, earlier.nans + later.nans)
 
-    def needs_recount(self, state: DoubleDoubleState) -> Lanes:
-        has_overflowed = isfinite(state.scaled) & ~isfinite(state.lost)
-        return has_overflowed | super().needs_recount(state)
+    @property
+    def subtotal(self) -> WideSubtotal | None:
+        return WideSubtotal(self.source) if self.source.kind == "float" else None
+
+    def widen(self, state: WideState, length: int) -> DoubleDoubleState:
+        lost = WideSubtotal(self.source).error_bound(state, length) + (state.low - state.low)
+        has_nan = (state.greatest >> 32) > (_INFINITY_BITS >> 32)
+        return DoubleDoubleState(state.high, state.low, lost, where(has_nan, state.high, 0))
 
     def is_exact(self, state: DoubleDoubleState) -> Lanes:
-        return (state.lost == 0) | ~isfinite(state.scaled)
+        return (state.lost == 0) | isnan(state.nans)
 
     def terms(self, state: DoubleDoubleState) -> list[Lanes]:
-        is_finite = isfinite(state.scaled)
-        low = [] if _is_known_zero(state.low) else [where(is_finite, state.low, 0)]
-        return [where(is_finite, state.high, state.scaled), *low]
+        return [state.high] if _is_known_zero(state.low) else [state.high, state.low]
 
-    def ends(self, state: DoubleDoubleState) -> list[Lanes]:
-        is_finite = isfinite(state.scaled)
-        high = where(is_finite, state.high + 0, state.scaled)  # Adding 0 turns -0 into +0.
-        low = where(is_finite, state.low, 0)
-        margin = where(self.is_exact(state), 0, _margin(state.lost, low))
-        return [self._rounded(high, end) for end in (low - margin, low + margin)]
+    def ends(self, state: DoubleDoubleState) -> list[DoubleDoubleState]:
+        margin = _margin(state.lost, state.low)
+        return [state._replace(low=end) for end in (state.low - margin, state.low + margin)]
 
-    def _rounded(self, high: Lanes, low: Lanes) -> Lanes:
-        total, error = two_sum(high, low)
+    def rounded(self, state: DoubleDoubleState) -> Lanes:
+        total, error = two_sum(state.high + 0, state.low)
         if self.result is FLOAT64:
             return total
         # Rounded to odd, it is never mistaken for a tie or an exact value of a narrower format.
@@ -257,9 +405,18 @@ class _SumTally(Tally[Any]):
     def can_add(self, state: Any) -> Lanes:
         return self.reducer.is_exact(state)
 
-    def add(self, memory: Pointer, state: Any) -> None:
+    @property
+    def capacity(self) -> int:
+        # An element of float32 adds up to 2^55 to a digit. Any other state adds 2^52, twice.
+        return 128 if self._is_narrow else 512
+
+    def add(self, memory: Pointer, state: Any, spacing: int, are_elements: bool) -> None:
         for term in self.reducer.terms(state):
-            self.accumulator.add(memory, term)
+            self.accumulator.add(memory, term, spacing, are_elements and self._is_narrow)
+
+    @property
+    def _is_narrow(self) -> bool:
+        return self.reducer.source.kind == "float" and self.reducer.source.size <= 4
 
     def carry(self, memory: Pointer) -> None:
         self.accumulator.carry(memory)
@@ -267,73 +424,6 @@ class _SumTally(Tally[Any]):
     def state(self, memory: Pointer) -> Any:
         to_odd = self.reducer.result is not FLOAT64
         return self.reducer.of_value(self.accumulator.rounded(memory, to_odd))
-
-
-# A subtotal is at most this many bits longer than the greatest of its elements.
-_CARRY_BITS = SUBTOTAL_LENGTH.bit_length()
-
-
-class NarrowState(NamedTuple):
-    total: Lanes
-    greatest: Lanes
-    """The bits of the greatest magnitude."""
-    below_least: Lanes
-    """The bits of the least magnitude, less 1. A zero wraps round, so it is never the least."""
-
-
-@dataclass(frozen=True)
-class NarrowSubtotal(Reducer[NarrowState]):
-    """For at most `SUBTOTAL_LENGTH` floats of at most 32 bits."""
-
-    source: Format
-
-    @property
-    def results(self) -> tuple[Format, ...]:
-        return (FLOAT64,)
-
-    @property
-    def lane_size(self) -> int:
-        return FLOAT64.size
-
-    def identity(self) -> NarrowState:
-        zero = constant(0, storage_type(self.source).unsigned)
-        return NarrowState(constant(0, F64), zero, ~zero)
-
-    def lift(self, elements: Elements) -> NarrowState:
-        x = elements.stored
-        magnitude = x.view(x.type.unsigned) & (self.source.sign_bit - 1)
-        return NarrowState(decode(x, self.source).to(F64), magnitude, magnitude - 1)
-
-    def merge(self, earlier: NarrowState, later: NarrowState) -> NarrowState:
-        return NarrowState(
-            earlier.total + later.total,
-            maximum(earlier.greatest, later.greatest),
-            minimum(earlier.below_least, later.below_least),
-        )
-
-    def finish(self, state: NarrowState, counts: Counts) -> tuple[Lanes, ...]:
-        return (state.total,)
-
-    def error_bound(self, state: NarrowState) -> Lanes:
-        """At least the error of a finite total. It is 0 where no addition can have rounded."""
-        source = self.source
-        spare_bits = FLOAT64.fraction_bits - source.fraction_bits - _CARRY_BITS
-        # The spare bits cover the whole range of a format such as float16.
-        if spare_bits >= 1 << source.exponent_bits:
-            return constant(0, F64, state.total.width)
-        top_exponent = state.greatest >> source.fraction_bits
-        bottom_exponent = state.below_least >> source.fraction_bits
-        is_exact = top_exponent <= bottom_exponent + spare_bits
-        greatest = where(is_exact, 0, state.greatest).view(storage_type(source))
-        # A partial sum is at most `SUBTOTAL_LENGTH` times the greatest element, and each of that
-        # many additions loses at most 2^-53 of it.
-        return decode(greatest, source).to(F64) * 2.0 ** (2 * _CARRY_BITS - 53)
-
-
-_DIGIT = 2**32 - 1
-_FRACTION_BITS, _BIAS = 52, 1023
-# The lowest digits stay 0, so that the leading digit always has this many below it.
-_SPARE_DIGITS = 2
 
 
 @dataclass(frozen=True)
@@ -365,23 +455,24 @@ class Superaccumulator:
     def words(self) -> int:
         return self.digits + 2
 
-    def add(self, memory: Pointer, value: Lanes) -> None:
-        with when(~isfinite(value), rare=True):
-            _increase(memory + 8 * self.digits, (~(value < 0)).to(I64))
-            _increase(memory + 8 * (self.digits + 1), (~(value > 0)).to(I64))
-        with otherwise():
-            bits = value.view(I64)
-            field = (bits >> _FRACTION_BITS) & 0x7FF
-            magnitude = (bits & (2**_FRACTION_BITS - 1)) | ((field != 0).to(I64) << _FRACTION_BITS)
-            # LLVM might turn a choice by the sign into a branch, which could not be predicted.
-            significand = magnitude * ((bits >> 63) | 1)
-            # Only a zero can lie below the origin.
-            place = maximum(maximum(field, 1) - (_BIAS + _FRACTION_BITS + self.origin), 0)
-            at, shift = memory + (place >> 5) * 8, place & 31
-            upper = significand >> (32 - shift)
-            _increase(at, (significand << shift) & _DIGIT)
-            _increase(at + 8, upper & _DIGIT)
-            _increase(at + 16, upper >> 32)
+    def add(self, memory: Pointer, values: Lanes, spacing: int, are_narrow: bool) -> None:
+        """As `Tally.add`. A narrow value has at most 24 bits, and so goes into a single digit."""
+        is_special, starts = ~isfinite(values), iota(I64, values.width) * spacing
+        with when(any_lane(is_special), rare=True):
+            counts = [(is_special & ~other).to(I64) for other in (values < 0, values > 0)]
+            _add_to_words(memory, starts + 8 * self.digits, counts)
+        bits, unused = where(is_special, 0, values).view(I64), 29 * are_narrow
+        field = (bits >> _FRACTION_BITS) & 0x7FF
+        magnitude = (bits & (2**_FRACTION_BITS - 1)) | where(field != 0, 2**_FRACTION_BITS, field)
+        # LLVM might turn a choice by the sign into a branch, which could not be predicted.
+        significand = ((magnitude >> unused) ^ (bits >> 63)) - (bits >> 63)
+        # Only a zero can lie below the origin.
+        place = maximum(maximum(field, 1) + (unused - _BIAS - _FRACTION_BITS - self.origin), 0)
+        shift = place & 31
+        pieces = [significand << shift]
+        if not are_narrow:
+            pieces = [pieces[0] & _DIGIT, significand >> (32 - shift)]
+        _add_to_words(memory, starts + (place >> 5) * 8, pieces)
 
     def carry(self, memory: Pointer, sign: Lanes | int = 1) -> None:
         """Multiplies by `sign`, and leaves each digit below 2^32. Only the last may be negative."""
@@ -427,8 +518,12 @@ class Superaccumulator:
         return window | has_more.to(U64), self.origin + 32 * (top - 1) - shift.view(I64)
 
 
-def _increase(at: Pointer, amount: Lanes) -> None:
-    at.store(at.load(I64) + amount)
+def _add_to_words(memory: Pointer, offsets: Lanes, amounts: list[Lanes]) -> None:
+    """Lane by lane, adds the amounts to consecutive words from that lane's offset."""
+    for lane in range(offsets.width):
+        for number, amount in enumerate(amounts):
+            word = memory + offsets[lane] + 8 * number
+            word.store(word.load(I64) + amount[lane])
 
 
 def _power_of_two(exponent: Lanes) -> Lanes:

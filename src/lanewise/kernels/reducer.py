@@ -25,10 +25,11 @@ With "by_axis" a window is reduced along its first axis, those results along the
 With "row_major" the elements join the state one at a time. Only a window can keep these two.
 """
 
-# The most elements that `Reducer.subtotal` takes. A float32 sum of so many is still within the
+# How many elements make a subtotal of a long sum. A float32 sum of so many is still within the
 # error bound of pooling.
 SUBTOTAL_LENGTH = 28
-ADDS_BETWEEN_CARRIES = 1 << 28
+# A whole reduction of up to this many elements is one subtotal, with a bound to suit.
+SHORT_LENGTH = 1024
 
 
 class Elements(NamedTuple):
@@ -153,14 +154,14 @@ class Reducer(ABC, Generic[State]):
 
     @property
     def subtotal(self) -> Reducer[Any] | None:
-        """A cheaper reducer for up to `SUBTOTAL_LENGTH` elements.
+        """A cheaper reducer for a few elements.
 
         Pooling must use it along a window's first axis. A reduction may use it for any elements.
         """
         return None
 
-    def widen(self, state: Any) -> State:
-        """A state of `subtotal` as a state of this reducer."""
+    def widen(self, state: Any, length: int) -> State:
+        """A state of `subtotal`, of up to `length` elements, as a state of this reducer."""
         raise NotImplementedError
 
     # A reduction can write arrays of its input's shape while it reads.
@@ -187,18 +188,26 @@ class Tally(ABC, Generic[State]):
 
     @abstractmethod
     def can_add(self, state: State) -> Lanes:
-        """Whether one lane of the reducer's state is exact. That of a single element always is."""
+        """Where the reducer's state is exact. That of a single element always is."""
 
     @abstractmethod
-    def add(self, memory: Pointer, state: State) -> None: ...
+    def add(self, memory: Pointer, state: State, spacing: int, are_elements: bool) -> None:
+        """Adds each lane of an exact state to its tally. Those are `spacing` bytes apart, maybe 0.
 
-    @abstractmethod
-    def carry(self, memory: Pointer) -> None:
-        """Makes room for `ADDS_BETWEEN_CARRIES` more states or tallies."""
+        `are_elements` says that the state has just been lifted, which may make that cheaper.
+        """
 
     @abstractmethod
     def state(self, memory: Pointer) -> State:
         """After `carry`, one lane of a state that the reducer finishes to the right result."""
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int: ...
+
+    @abstractmethod
+    def carry(self, memory: Pointer) -> None:
+        """Makes room for `capacity` more states, or for 2^30 tallies that have been carried."""
 
 
 def fields_of(state: tuple[Any, ...]) -> tuple[Lanes, ...]:

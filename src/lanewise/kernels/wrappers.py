@@ -9,7 +9,7 @@ from typing import Any
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.body import Body, apply_body
-from lanewise.kernels.reducer import Counts, Elements, Order, Reducer, Tally
+from lanewise.kernels.reducer import SHORT_LENGTH, Counts, Elements, Order, Reducer, Tally
 from lanewise.lang import U8, Lanes
 
 
@@ -91,8 +91,8 @@ class Wrapper(Reducer[Any]):
     def needs_fallback(self, state: Any) -> Lanes:
         return self.inner.needs_fallback(state)
 
-    def widen(self, state: Any) -> Any:
-        return self.inner.widen(state)
+    def widen(self, state: Any, length: int) -> Any:
+        return self.inner.widen(state, length)
 
     def elementwise(self, elements: Elements) -> tuple[Lanes, ...]:
         return self.inner.elementwise(elements)
@@ -200,6 +200,23 @@ class Resumed(Wrapper):
 
     def elementwise(self, elements: Elements) -> tuple[Lanes, ...]:
         return ()
+
+
+@dataclass(frozen=True)
+class Short(Wrapper):
+    """A reduction of at most `SHORT_LENGTH` elements, as one subtotal. That is its `inner`."""
+
+    whole: Reducer[Any]
+
+    @property
+    def results(self) -> tuple[Format, ...]:
+        return self.whole.results
+
+    def needs_recount(self, state: Any) -> Lanes:
+        return self.whole.needs_recount(self.whole.widen(state, SHORT_LENGTH))
+
+    def finish(self, state: Any, counts: Counts) -> tuple[Lanes, ...]:
+        return self.whole.finish(self.whole.widen(state, SHORT_LENGTH), counts)
 
 
 class Flagged(Wrapper):

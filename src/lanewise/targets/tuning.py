@@ -52,7 +52,7 @@ class ReduceTuning(NamedTuple):
     wide_strip_bytes: int = 64 * KIB
     """The strip for states that wide. A small one would read runs too short to prefetch."""
     rows_per_visit: int = 8
-    """How many rows are merged into a strip's results each time that those are loaded."""
+    """Rows merged into a strip's results for each load of them. A wide state doubles it."""
     cached_bytes: int = 512 * KIB
     cached_rows: int = 64
     """So few rows of an array that fits the second-level cache are best read column by column."""

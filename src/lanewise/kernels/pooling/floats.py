@@ -128,7 +128,7 @@ class PlainSum(FloatSum[Total]):
     def merge(self, earlier: Total, later: Total) -> Total:
         return Total(earlier.value + later.value)
 
-    def widen(self, state: Total) -> Total:
+    def widen(self, state: Total, length: int) -> Total:
         return Total(state.value.to(self.accumulator))
 
     def finish(self, state: Total, counts: Counts) -> tuple[Lanes, ...]:
@@ -183,8 +183,8 @@ class CheckedSum(Wrapper):
     def merge(self, earlier: CheckedTotal, later: CheckedTotal) -> CheckedTotal:
         return CheckedTotal(self.inner.merge(earlier.total, later.total), earlier.bits | later.bits)
 
-    def widen(self, state: CheckedTotal) -> CheckedTotal:
-        return state._replace(total=self.inner.widen(state.total))
+    def widen(self, state: CheckedTotal, length: int) -> CheckedTotal:
+        return state._replace(total=self.inner.widen(state.total, length))
 
     def finish(self, state: CheckedTotal, counts: Counts) -> tuple[Lanes, ...]:
         return self.inner.finish(state.total, counts)
@@ -222,8 +222,8 @@ class BothSums(Reducer[BothTotals]):
     def subtotal(self) -> Reducer[Any] | None:
         return None if self.narrow.subtotal is None else BothSums(self.narrow.subtotal, self.wide)
 
-    def widen(self, state: BothTotals) -> BothTotals:
-        return state._replace(narrow=self.narrow.widen(state.narrow))
+    def widen(self, state: BothTotals, length: int) -> BothTotals:
+        return state._replace(narrow=self.narrow.widen(state.narrow, length))
 
     def identity(self) -> BothTotals:
         return BothTotals(self.wide.identity(), self.narrow.identity())

@@ -162,7 +162,10 @@ class SumBenchmark(Benchmark):
             yield row(dtype, (2**24,), quick=dtype == "float32")
         for axis in (0, 1):
             yield row("float32", (4096, 4096), {"axis": axis})
-        yield row("float32", (2**20,), values="cancelling")
+        for dtype in "float32", "float64":
+            yield row(dtype, (2**20,), values="cancelling")
+            yield row(dtype, (1024, 1024), {"axis": 1})
+            yield row(dtype, (16, 2**16), {"axis": 0})
 
     def call(self, row: Row, shape: Shape, random: Generator) -> Call:
         format = format_of(row.dtype)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lanewise.kernels.access import Access
-from lanewise.kernels.launch import Launch, Parameter, power_of_two
+from lanewise.kernels.launch import Launch, Parameter, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
 from lanewise.kernels.schedules import Schedule
@@ -54,6 +54,8 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         self._element_size = sum(sizes)
         self._vector = max(target.vector_bytes // max(*sizes, stage.reducer.lane_size), 1)
         """How many lanes fill a vector."""
+        is_wide = stage.reducer.state_size >= self._tuning.wide_state_bytes
+        self._rows_per_visit = self._tuning.rows_per_visit * (2 if is_wide else 1)
 
     def configs(self) -> list[ReduceConfig]:
         configs = [self.choose()]
@@ -74,7 +76,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         size = stage.results * stage.length * self._element_size
         if self._is_row_major():
             preferred = ["short_rows", "long_rows", "subgroups"]
-        elif stage.length <= self._tuning.rows_per_visit:
+        elif stage.length <= self._rows_per_visit:
             preferred = ["columns"]
         elif size <= self._tuning.cached_bytes and stage.length <= self._tuning.cached_rows:
             preferred = ["channels", "columns"]
@@ -136,7 +138,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
                 is_wide = size >= tuning.wide_state_bytes
                 strip = (tuning.wide_strip_bytes if is_wide else tuning.strip_bytes) // size
                 whole_tiles = max(strip // tile, 1) * tile
-                visit = tuning.rows_per_visit, config.prefetches
+                visit = self._rows_per_visit, config.prefetches
                 return ColumnStrips(*common, aligns, whole_tiles, *visit)
 
     def _launch(self, config: ReduceConfig, stage: Stage) -> Launch:
@@ -234,7 +236,9 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         elif self._target.is_device or is_short or vector == 1:
             tile = vector
         else:
-            tile = tuning.vectors * vector
+            # The state should take no more than twice that many registers.
+            room = 2 * self._target.vector_bytes // next_power_of_two(stage.reducer.state_size)
+            tile = max(tuning.vectors * min(vector, room), vector)
         # Large steps leave fewer sizes of tile, and so fewer kernels to compile.
         while tile > lanes.extent:
             tile //= 2 if tile <= vector else 4

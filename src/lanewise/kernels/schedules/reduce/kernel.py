@@ -124,7 +124,7 @@ class ReduceKernel:
         for first in loop(start, stop, length):
             part = Accumulator(cheaper.identity(), self.tile)
             self.merge_range(cheaper, part, read_at, first, minimum(first + length, stop), step)
-            total.state = reducer.merge(total.state, reducer.widen(part.state))
+            total.state = reducer.merge(total.state, reducer.widen(part.state, SUBTOTAL_LENGTH))
 
     def write(
         self,

@@ -7,7 +7,7 @@ so it uses every thread and hears Ctrl-C.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple
 
@@ -16,7 +16,15 @@ from lanewise.kernels.access import Access
 from lanewise.kernels.launch import CACHE_LINE, Launch, N, P, Parameter
 from lanewise.kernels.layout import SCRATCH, Address, Layout
 from lanewise.kernels.loops import Loop
-from lanewise.kernels.reducer import ADDS_BETWEEN_CARRIES, Accumulator, Elements, Reducer, Tally
+from lanewise.kernels.reducer import (
+    SHORT_LENGTH,
+    SUBTOTAL_LENGTH,
+    Accumulator,
+    Elements,
+    Reducer,
+    Tally,
+    fields_of,
+)
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.reduce import ReduceConfig, ReduceSchedule, bind_reduce
 from lanewise.kernels.schedules.reduce.kernel import (
@@ -27,22 +35,24 @@ from lanewise.kernels.schedules.reduce.kernel import (
     moved,
 )
 from lanewise.kernels.schedules.reduce.stage import Stage
-from lanewise.kernels.wrappers import Flagged
+from lanewise.kernels.wrappers import Flagged, Short
 from lanewise.lang import (
     I64,
-    MASK,
     U8,
     Lanes,
     Pointer,
     Variable,
+    any_lane,
     constant,
     loop,
     minimum,
+    otherwise,
     stack_buffer,
     when,
+    where,
 )
 from lanewise.targets import Target
-from lanewise.targets.grid import Grid, RangeGrid
+from lanewise.targets.grid import Grid, RangeGrid, count_items
 
 FLAG, WORD = FORMATS["uint8"], FORMATS["int64"]
 # This bounds the scratch memory of a recount.
@@ -114,14 +124,24 @@ class Recount:
         return [each._launch(target) for each in (self._cut(parts) if parts > 1 else [self])]
 
     def kernel(self, target: Target) -> RecountKernel:
-        inputs = tuple(Access.of(x.layout, x.reduced[-1], steps=(0, 1)) for x in self.inputs)
-        results = tuple(Access.of(x.layout, x.layout.format.size) for x in self.outputs)
-        in_vectors = not (target.is_device or self.resumes) and None not in (x.step for x in inputs)
+        in_vectors = not (target.is_device or self.resumes)
         tile = max(2 * target.vector_bytes // self.reducer.lane_size, 1) if in_vectors else 1
-        if self.resumes:
-            inputs = (Access(WORD),)
-        stored = results if self.finishes else ()
-        return RecountKernel(self.reducer, inputs, (), stored, tile, self.resumes, bool(self.flags))
+        first = self.inputs[0]
+        is_across = 1 < tile <= self.kept[-1] and 0 < first.kept[-1] < first.reduced[-1]
+        strides = [(x.kept if is_across else x.reduced)[-1] for x in self.inputs]
+        pairs = zip(self.inputs, strides, strict=True)
+        inputs = tuple(Access.of(x.layout, stride, steps=(0, 1)) for x, stride in pairs)
+        results = tuple(Access.of(x.layout, x.layout.format.size) for x in self.outputs)
+        return RecountKernel(
+            self.reducer,
+            (Access(WORD),) if self.resumes else inputs,
+            (),
+            results if self.finishes else (),
+            tile,
+            self.resumes,
+            bool(self.flags),
+            together=tile if is_across else 1,
+        )
 
     def arguments(self) -> RecountArguments[Any, Address]:
         arrays = (*self.inputs, *self.flags, *self.outputs)
@@ -135,9 +155,9 @@ class Recount:
     def _launch(self, target: Target) -> Launch:
         results = math.prod(self.kept)
         cost = results * max(math.prod(self.reduced), 1) * target.tuning.reduce.recount_cost
-        return Launch(
-            self.kernel(target), self.arguments(), self.parts * results, cost, self.scratch
-        )
+        kernel = self.kernel(target)
+        items = count_items([self.parts, *self.kept], kernel.together)
+        return Launch(kernel, self.arguments(), items, cost, self.scratch)
 
     def _cut(self, parts: int) -> list[Recount]:
         """A recount of each part to a tally in scratch memory, and one that joins those."""
@@ -168,6 +188,8 @@ class RecountingSchedule(Schedule[ReduceConfig]):
         flags, scratch = recount.reserve(FLAG, 1)
         self.target, self.recount = target, replace(recount, flags=(flags,), scratch=scratch)
         kept = zip(stage.kept, flags.kept, strict=False)
+        if reducer.subtotal is not None and stage.length <= SHORT_LENGTH:
+            reducer = Short(reducer.subtotal, reducer)
         flagged = replace(
             stage,
             reducer=Flagged(reducer),
@@ -198,8 +220,8 @@ def _loops(extents: Sequence[Any], strides: Sequence[tuple[int, ...]]) -> list[L
     return [Loop(*axis) for axis in zip(extents, zip(*strides, strict=True), strict=True)]
 
 
-# A longer stretch saves work, but is less likely to be exact in the fast reducer.
-_TILES_IN_A_STRETCH = 64
+# So many flags are tested at once, since nearly all are 0.
+_FLAGS_TOGETHER = 32
 
 
 class RecountArguments(NamedTuple, Generic[N, P]):
@@ -214,12 +236,14 @@ _Arguments = RecountArguments[Lanes, Pointer]
 
 @dataclass(frozen=True)
 class RecountKernel(ReduceKernel):
-    """Computes one result at a time in a `Tally`. With no `results` it stores that."""
+    """Computes each result in a `Tally` on the stack. With no `results` it stores that instead."""
 
     resumes: bool
     """Whether its one input holds tallies in place of elements."""
     flagged: bool
-    """Whether it skips each result whose flag is 0."""
+    """Whether it skips each result whose flag is 0. The flags of a row are adjacent."""
+    together: int
+    """1 if the lanes are elements of one result. Otherwise they are this many adjacent results."""
 
     @property
     def tally(self) -> Tally[Any]:
@@ -227,83 +251,40 @@ class RecountKernel(ReduceKernel):
         return self.reducer.tally
 
     def trace(self, grid: Grid, arguments: _Arguments) -> None:
-        reduction, memory = arguments.reduction, stack_buffer(8 * self.tally.words)
+        reduction, size, together = arguments.reduction, 8 * self.tally.words, self.together
         *outer, results = reduction.kept
-        for index, start, stop in grid.runs([axis.extent for axis in reduction.kept], 1):
+        memory = stack_buffer(size * together)
+        for index, start, stop in grid.runs([axis.extent for axis in reduction.kept], together):
             row = _moved_to(reduction.pointers, outer, index)
-            for position in loop(start, stop):
-                at, is_wanted = moved(row, results, position), constant(1, MASK)
-                if self.flagged:
-                    is_wanted = at[len(self.inputs)].load(U8) != 0
-                with when(is_wanted, rare=self.flagged):
-                    self._count(arguments, at, index[0], memory)
-                    self._store(arguments, at, memory)
+            for position in self._wanted(row, start, stop, together):
+                # The last group overlaps the one before it.
+                first = minimum(position, results.extent - together)
+                _Count(self, arguments, memory).run(moved(row, results, first), index[0])
+                for each in self._wanted(row, position, minimum(position + together, stop), 1):
+                    tally = memory + (each - first) * size
+                    self._store(arguments, moved(row, results, each), tally)
 
-    def _count(self, arguments: _Arguments, at: Pointers, part: Lanes, memory: Pointer) -> None:
-        *outer, lanes = reduced = arguments.reduction.reduced
-        extents, parts = [axis.extent for axis in reduced], arguments.reduction.kept[0].extent
-        length = math.prod(extents, start=constant(1, I64))
-        share = (length + (parts - 1)) // parts
-        end = minimum((part + 1) * share, length)
-        for word in loop(0, self.tally.words):
-            (memory + word * 8).store(constant(0, I64))
-        for begin in loop(part * share, end, ADDS_BETWEEN_CARRIES):
-            span = RangeGrid(begin, minimum(begin + ADDS_BETWEEN_CARRIES, end))
-            for index, start, stop in span.runs(extents, 1):
-                row = _moved_to(at, outer, index)
-                add = self._add_tallies if self.resumes else self._add_elements
-                add(arguments, row, lanes, start, stop, memory)
-            self.tally.carry(memory)
-
-    def _add_tallies(
-        self,
-        arguments: _Arguments,
-        row: Pointers,
-        lanes: Loop[Lanes],
-        start: Lanes,
-        stop: Lanes,
-        memory: Pointer,
-    ) -> None:
-        for position in loop(start, stop):
-            other = moved(row, lanes, position)[0]
-            for word in loop(0, self.tally.words):
-                mine, theirs = memory + word * 8, other + word * arguments.input_word_stride
-                mine.store(mine.load(I64) + theirs.load(I64))
-
-    def _add_elements(
-        self,
-        arguments: _Arguments,
-        row: Pointers,
-        lanes: Loop[Lanes],
-        start: Lanes,
-        stop: Lanes,
-        memory: Pointer,
-    ) -> None:
-        """The fast reducer is usually exact on a short stretch, so each is tried with it first."""
-        reducer, tally, stretch = self.reducer, self.tally, self.tile * _TILES_IN_A_STRETCH
-
-        def lifted(position: Lanes, width: int) -> Any:
-            at = self.along(row, lanes, position)
-            inputs = (x.load(at[n], lanes.strides[n], width) for n, x in enumerate(self.inputs))
-            return reducer.lift(Elements(tuple(inputs), arguments.reduction.parameters))
-
-        for first in loop(start, stop, stretch):
-            last, done = minimum(first + stretch, stop), Variable(first)
-            if self.tile > 1:
-                whole_tiles = (last - first) & -self.tile
-                with when(whole_tiles > 0):
-                    total = Accumulator(reducer.identity(), self.tile)
-                    for position in loop(first, first + whole_tiles, self.tile):
-                        total.state = reducer.merge(total.state, lifted(position, self.tile))
-                    state = merge_halves(reducer, total.state, 1, 1)
-                    with when(tally.can_add(state)):
-                        tally.add(memory, state)
-                        done.value = first + whole_tiles
-            for position in loop(done.value, last):
-                tally.add(memory, lifted(position, 1))
+    def _wanted(self, row: Pointers, start: Lanes, stop: Lanes, step: int) -> Iterator[Lanes]:
+        """Loops over the groups of `step` results in which some flag may be set."""
+        if not self.flagged:
+            yield from loop(start, stop, step)
+            return
+        flags, glance = row[len(self.inputs)], max(_FLAGS_TOGETHER, step) if self.tile > 1 else 1
+        for first in loop(start, stop, glance):
+            last = Variable(minimum(first + glance, stop))
+            with when(first + glance <= stop):
+                is_any_set = any_lane((flags + first).load(U8, glance) != 0)
+                last.value = where(is_any_set, last.value, first)
+            for position in loop(first, last.value, step):
+                any_flag = Variable(constant(0, U8))
+                for each in loop(position, minimum(position + step, stop)):
+                    any_flag.value |= (flags + each).load(U8)
+                with when(any_flag.value != 0, rare=True):
+                    yield position
 
     def _store(self, arguments: _Arguments, at: Pointers, memory: Pointer) -> None:
         reduction = arguments.reduction
+        self.tally.carry(memory)
         if self.results:
             self.write(self.reducer, reduction, at, reduction.kept[-1], self.tally.state(memory))
             return
@@ -311,7 +292,75 @@ class RecountKernel(ReduceKernel):
             (at[-1] + word * arguments.output_word_stride).store((memory + word * 8).load(I64))
 
 
-def _moved_to(at: Pointers, axes: list[Loop[Lanes]], index: tuple[Lanes, ...]) -> Pointers:
+class _Count:
+    """Adds one part of the elements of a result, or of adjacent results, to tallies."""
+
+    def __init__(self, kernel: RecountKernel, arguments: _Arguments, memory: Pointer) -> None:
+        self._kernel, self._arguments, self._memory = kernel, arguments, memory
+        self._tally, self._size = kernel.tally, 8 * kernel.tally.words
+        self._room = Variable(constant(self._tally.capacity, I64))
+
+    def run(self, at: Pointers, part: Lanes) -> None:
+        kernel, reduction = self._kernel, self._arguments.reduction
+        extents, parts = [axis.extent for axis in reduction.reduced], reduction.kept[0].extent
+        length = math.prod(extents, start=constant(1, I64))
+        share = (length + (parts - 1)) // parts
+        for offset in loop(0, self._size * kernel.together, 8):
+            (self._memory + offset).store(constant(0, I64))
+        with when(part * share < length):
+            span = RangeGrid(part * share, minimum((part + 1) * share, length))
+            for index, start, stop in span.runs(extents, 1):
+                row = _moved_to(at, reduction.reduced[:-1], index)
+                (self._add_tallies if kernel.resumes else self._add_elements)(row, start, stop)
+
+    def _add_tallies(self, row: Pointers, start: Lanes, stop: Lanes) -> None:
+        arguments = self._arguments
+        for position in loop(start, stop):
+            other = moved(row, arguments.reduction.reduced[-1], position)[0]
+            for word in loop(0, self._tally.words):
+                mine, theirs = self._memory + word * 8, other + word * arguments.input_word_stride
+                mine.store(mine.load(I64) + theirs.load(I64))
+
+    def _add_elements(self, row: Pointers, start: Lanes, stop: Lanes) -> None:
+        """A subtotal is usually exact, so each stretch of the row is tried as one first."""
+        reducer, tile, together = self._kernel.reducer, self._kernel.tile, self._kernel.together
+        fast, step = reducer.subtotal or reducer, tile // together
+        # Among adjacent results, one inexact subtotal spoils all. So theirs are shorter.
+        stretch = SHORT_LENGTH if together == 1 else SUBTOTAL_LENGTH
+        tiled = start + ((stop - start) & -step) if tile > 1 else start
+        for first in loop(start, tiled, stretch) if tile > 1 else ():
+            last, total = minimum(first + stretch, tiled), Accumulator(fast.identity(), tile)
+            for position in loop(first, last, step):
+                total.state = fast.merge(total.state, fast.lift(self._read(row, position, tile)))
+            state = merge_halves(fast, total.state, 1, together)
+            state = state if fast is reducer else reducer.widen(state, stretch)
+            with when(~any_lane(~self._tally.can_add(state))):
+                self._add(state, are_elements=False)
+            with otherwise():
+                for position in loop(first, last, step):
+                    self._add(reducer.lift(self._read(row, position, tile)))
+        for position in loop(tiled, stop) if together == 1 else ():
+            self._add(reducer.lift(self._read(row, position, 1)))
+
+    def _read(self, row: Pointers, position: Lanes, width: int) -> Elements:
+        kernel, reduction = self._kernel, self._arguments.reduction
+        lanes = (reduction.reduced if kernel.together == 1 else reduction.kept)[-1]
+        at = moved(row, reduction.reduced[-1], position)
+        inputs = (x.load(at[n], lanes.strides[n], width) for n, x in enumerate(kernel.inputs))
+        return Elements(tuple(inputs), reduction.parameters)
+
+    def _add(self, state: Any, are_elements: bool = True) -> None:
+        together, room = self._kernel.together, self._room
+        to_each_tally = fields_of(state)[0].width // together
+        with when(room.value < to_each_tally):
+            for offset in loop(0, self._size * together, self._size):
+                self._tally.carry(self._memory + offset)
+            room.value = self._tally.capacity
+        room.value -= to_each_tally
+        self._tally.add(self._memory, state, self._size * (together > 1), are_elements)
+
+
+def _moved_to(at: Pointers, axes: Sequence[Loop[Lanes]], index: tuple[Lanes, ...]) -> Pointers:
     for axis, position in zip(axes, index, strict=True):
         at = moved(at, axis, position)
     return at

@@ -311,7 +311,9 @@ class SubgroupPerColumn(_SubgroupKernel):
                 return walk.merged(top.moved(rows, rows.first + number), inner, 1)
             first = rows.first + number * SUBTOTAL_LENGTH
             taps = replace(rows, first=first, stop=minimum(first + SUBTOTAL_LENGTH, rows.stop))
-            return self.reducer.widen(replace(walk, reducer=narrow).merged(top, [taps], 1))
+            return self.reducer.widen(
+                replace(walk, reducer=narrow).merged(top, [taps], 1), SUBTOTAL_LENGTH
+            )
 
         part_taps = SUBTOTAL_LENGTH if by_subtotals else 1
         parts, most = (ceil_divide(taps, part_taps) for taps in (rows.stop - rows.first, height))

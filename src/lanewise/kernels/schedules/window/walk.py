@@ -200,7 +200,7 @@ class WindowWalk:
 
     def _by_subtotals(self, narrow: WindowWalk, cell: Cell, taps: Taps, count: int) -> State:
         def widened(part: Taps) -> State:
-            return self.reducer.widen(narrow.merged(cell, [part], count))
+            return self.reducer.widen(narrow.merged(cell, [part], count), SUBTOTAL_LENGTH)
 
         if taps.unrolled is not None:
             starts = range(0, len(taps.unrolled), SUBTOTAL_LENGTH)
