@@ -47,6 +47,17 @@ def test_measured_and_given_scales_both_ways(scheme, target, tmp_path):
         assert call("k0_quantize", x, *arrays_of(q), -1, 4) == 1
 
 
+@pytest.mark.slow
+def test_a_zero_point_that_is_no_code_is_refused(tmp_path):
+    recipes = [("dequantize", "float32", {"scheme": "int4_asym"})]
+    codes, scales, y = np.zeros((2, 1), "uint8"), np.ones(2, "float32"), np.ones((2, 2), "float32")
+    with linked(tmp_path, DEFAULT_TARGET[0], recipes) as call:
+        assert call("k0_dequantize", codes, scales, np.int8([-8, 100]), y, 2, 2) == 1
+        assert (y == 1).all()
+        assert call("k0_dequantize", codes, scales, np.int8([-8, 7]), y, 2, 2) == 0
+        assert y.tolist() == [[8, 8], [-7, -7]]
+
+
 def test_a_scheme_is_needed():
     with pytest.raises(ValueError, match="quantize needs --fix scheme=NAME"):
         export(["quantize"], "scalar")

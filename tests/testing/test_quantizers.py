@@ -1,5 +1,6 @@
 """The checker passes right quantizers, and names each planted mistake once."""
 
+import shutil
 from importlib.util import find_spec
 
 import numpy as np
@@ -11,6 +12,7 @@ from lanewise import reference
 from lanewise.peers import PEERS, Choice
 from lanewise.peers.base import Call
 from lanewise.schemes import Quantized
+from lanewise.testing import assert_conforms
 from lanewise.testing.request import CheckRequest, definitions_named
 from lanewise.testing.session import Session
 
@@ -161,3 +163,31 @@ def test_the_numpy_peer_computes_the_scheme(scheme):
 def test_lanewise_passes(operator):
     request = CheckRequest(definitions_named([operator]))
     assert_passed(Session(request).run([Choice()]))
+
+
+def test_a_gguf_quantizer_may_choose_its_own_scales_but_not_lose_values():
+    def searching(x):
+        return reference.quantize(x, "q5_0", search=True).codes
+
+    def without_fifth_bits(x):
+        codes = searching(x)
+        codes.reshape(-1, 22)[:, 2:6] = 0
+        return codes
+
+    assert_conforms("quantize", searching, fixed={"scheme": "q5_0"}, only="sizes")
+    with pytest.raises(AssertionError, match="lose more than a search should"):
+        assert_conforms("quantize", without_fifth_bits, fixed={"scheme": "q5_0"}, only="sizes")
+
+
+@slow
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp is not on the PATH")
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k"])
+def test_ggml_decodes_a_k_quant_alike_and_finds_no_better_one(name):
+    x = np.random.default_rng(0).standard_t(8, (64, 1024)).astype(np.float32)
+    ggml, q = Choice("ggml").load(), reference.quantize(x, name)
+    ours = ggml(Call("dequantize", (q.codes,), {"scheme": name}))
+    assert ours.tobytes() == reference.dequantize(q).tobytes()
+    theirs = ggml(
+        Call("dequantize", ggml(Call("quantize", (x,), {"scheme": name})), {"scheme": name})
+    )
+    assert np.linalg.norm(ours - x) <= np.linalg.norm(theirs - x)

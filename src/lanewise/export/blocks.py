@@ -11,10 +11,12 @@ from lanewise.export.flat import run_reduction
 from lanewise.export.function import CArray, CFunction, CParameter, check_arrays, check_extents, run
 from lanewise.formats import Format, format_of
 from lanewise.kernels.floats import FLOAT32
-from lanewise.kernels.layout import Layout
+from lanewise.kernels.layout import Address, Layout
+from lanewise.kernels.loops import Nest
 from lanewise.kernels.quantize.codes import Decoder, Encoder, SchemeCoder
 from lanewise.kernels.quantize.descriptions import Block, MeasuredBlock
 from lanewise.kernels.schedules.block.axes import BlockAxis
+from lanewise.kernels.schedules.validation import InRange, bind_check
 from lanewise.lang import I64, Lanes, Pointer, constant, maximum, otherwise, when
 from lanewise.ops.declaration import Declaration
 from lanewise.runtime.program import schedule_of
@@ -136,6 +138,11 @@ class _Matrix:
             for name, format in self.formats.items()
         }
         check_arrays([arrays[x] for x in self.inputs], [arrays[x] for x in self.outputs])
+        if "zero_points" in self.inputs and scheme.bits == 4:
+            points = arrays["zero_points"]
+            nest = Nest([], [Address(0)], [Layout.dense((), points.format)]).flat(points.size)
+            is_code = InRange(points.format, *scheme.code_range)
+            run(*bind_check(self.target, is_code, nest), [pointers["zero_points"]])
         if self.measuring and "global_scale" in arrays:
             x, description = arrays["x"], self.measuring.global_pass(rank=1)
             flat = (Layout.dense(_TYPICAL[:1], x.format),)

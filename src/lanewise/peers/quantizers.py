@@ -97,17 +97,16 @@ class QuantizerCall:
         if self._call.out is not None:
             assert not isinstance(self._call.out, tuple)
             named["out"] = self._kind.wrap(self._call.out)
-        if self._takes_record(q.scheme):
+        if self._takes_one_argument():
             return [q], named
 
-        is_gguf = isinstance(q.scheme, GgufScheme)
         named |= self._option("scheme", q.scheme)
         is_odd = self._call.options.get("odd_rows", False)
         named |= self._option("shape", q.shape, is_needed=is_odd)
         for name in ("zero_points", "global_scale"):
             if getattr(q, name) is not None:
                 named[name] = getattr(q, name)
-        return [q.codes] if is_gguf else [q.codes, q.scales], named
+        return [q.codes, q.scales], named
 
     def _option(self, name: str, value: Any, is_needed: bool = True) -> dict[str, Any]:
         parameter = self._signature.parameters.get(name)
@@ -118,10 +117,7 @@ class QuantizerCall:
         is_built_in = name in self._fixed and parameter.default is not parameter.empty
         return {} if is_built_in else {name: value}
 
-    def _takes_record(self, scheme: Scheme) -> bool:
-        """A GGUF type's bytes are one argument as a `Quantized` is, so only its name tells."""
-        if isinstance(scheme, GgufScheme):
-            return next(iter(self._signature.parameters), None) == "q"
+    def _takes_one_argument(self) -> bool:
         required = [
             each
             for each in self._signature.parameters.values()

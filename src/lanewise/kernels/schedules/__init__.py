@@ -28,3 +28,19 @@ class Schedule(ABC, Generic[Config]):
 
     @abstractmethod
     def launches(self, config: Config) -> list[Launch]: ...
+
+
+class OneWay(Schedule[None]):
+    """A schedule with nothing to choose."""
+
+    def __init__(self, launches: list[Launch]) -> None:
+        self._launches = launches
+
+    def configs(self) -> list[None]:
+        return [None]
+
+    def choose(self) -> None:
+        return None
+
+    def launches(self, config: None) -> list[Launch]:
+        return self._launches

@@ -96,7 +96,7 @@ def bind_check(
 
 
 @dataclass(frozen=True)
-class _InRange:
+class InRange:
     format: Format
     least: float
     greatest: float
@@ -108,6 +108,6 @@ class _InRange:
 
 def range_check(target: Target, operand: Operand, least: float, greatest: float) -> Launch:
     """The launch that ends a call unless every element, as a float32, is within the bounds."""
-    test = _InRange(operand.layout.format, least, greatest)
+    test = InRange(operand.layout.format, least, greatest)
     kernel, arguments = bind_check(target, test, nest_of([operand], lead=0))
     return kernel.launch(arguments)

@@ -16,10 +16,9 @@ from dask.utils import parse_bytes
 
 from lanewise.kernels.descriptions import Description, Operands, Reduce, broadcast_shape
 from lanewise.kernels.footprint import Footprint
-from lanewise.kernels.launch import Launch
 from lanewise.kernels.layout import Layout, Operand
 from lanewise.kernels.reducer import Reducer
-from lanewise.kernels.schedules import Schedule
+from lanewise.kernels.schedules import OneWay, Schedule
 from lanewise.kernels.schedules.reduce.recount import WORD, Recount
 from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.kernels.wrappers import Resumed, Unfinished
@@ -159,18 +158,4 @@ class Tallying(Description):
             resumes=self.resumes,
             finishes=self.finishes,
         )
-        return _OneWay(recount.launches(target))
-
-
-class _OneWay(Schedule[None]):
-    def __init__(self, launches: list[Launch]) -> None:
-        self._launches = launches
-
-    def configs(self) -> list[None]:
-        return [None]
-
-    def choose(self) -> None:
-        return None
-
-    def launches(self, config: None) -> list[Launch]:
-        return self._launches
+        return OneWay(recount.launches(target))

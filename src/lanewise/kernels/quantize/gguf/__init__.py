@@ -20,7 +20,7 @@ from lanewise.kernels.quantize.descriptions import checks_of, refusal_of
 from lanewise.kernels.quantize.gguf.fitting import Fitter, reciprocal_of
 from lanewise.kernels.quantize.gguf.packing import StoredBlock
 from lanewise.kernels.quantize.scales import nan_code
-from lanewise.kernels.schedules import Schedule
+from lanewise.kernels.schedules import OneWay, Schedule
 from lanewise.kernels.schedules.block.panel import (
     Neighbours,
     Panel,
@@ -62,7 +62,7 @@ class ToGguf(Description):
         neighbours = Neighbours.of(arguments.axes, max(lanes_of(target) // scheme.sub_blocks, 1))
         kernel = EncodingKernel(scheme, self.search, tuple(read), codes, neighbours, _ahead(target))
         checks = checks_of(target, scheme, dict(zip(["importance"], importance, strict=False)))
-        return _Fixed([*checks, panel_launch(kernel, arguments, is_search=self.search)])
+        return OneWay([*checks, panel_launch(kernel, arguments, is_search=self.search)])
 
     def refusal(self, *inputs: NDArray[Any]) -> Exception:
         return refusal_of(self.scheme, {"importance": inputs[1]})
@@ -89,7 +89,7 @@ class FromGguf(Description):
         grain = 1 if target.is_device else target.tuning.block.grain // self.scheme.length
         items = count_items([axis.blocks for axis in arguments.axes], grain)
         cost = math.prod(y.layout.shape) * F32.size
-        return _Fixed(
+        return OneWay(
             [
                 Launch(
                     DecodingKernel(self.scheme, values, codes, grain, _ahead(target)),
@@ -111,22 +111,6 @@ def _footprint(scheme: GgufScheme, shape: tuple[int, ...]) -> Footprint:
 def _ahead(target: Target) -> int:
     """How many bytes ahead the wide array is prefetched."""
     return 0 if target.is_device else target.tuning.prefetch_distance
-
-
-class _Fixed(Schedule[str]):
-    """A schedule with nothing to choose."""
-
-    def __init__(self, launches: list[Launch]) -> None:
-        self._launches = launches
-
-    def configs(self) -> list[str]:
-        return [self.choose()]
-
-    def choose(self) -> str:
-        return "gguf"
-
-    def launches(self, config: str) -> list[Launch]:
-        return self._launches
 
 
 @dataclass(frozen=True)
