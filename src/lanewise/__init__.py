@@ -1,12 +1,11 @@
 """Exact, fast tensor kernels: the same bits on every target, for any strides and threads."""
 
+import sys as _sys
+from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING
 
 from lanewise.ops import BUILT_IN as _BUILT_IN
-from lanewise.runtime.cpu.threads import get_num_threads, set_num_threads
-from lanewise.runtime.selection import targets, use_target
-from lanewise.runtime.spec import Spec
-from lanewise.targets import shield as _shield
+from lanewise.system import shield as _shield
 
 __version__ = "0.1.0"
 
@@ -53,6 +52,9 @@ if TYPE_CHECKING:
     from lanewise.ops.reduce import reduce_max, reduce_min, reduce_sum
     from lanewise.ops.sampling import binomial, gamma, normal, poisson, uniform
     from lanewise.ops.seeding import Tile
+    from lanewise.runtime.cpu.threads import get_num_threads, set_num_threads
+    from lanewise.runtime.selection import targets, use_target
+    from lanewise.runtime.spec import Spec
     from lanewise.schemes import Quantized, Scheme
 else:
     # Each module is imported when one of its names is first used, so that a program pays only
@@ -62,6 +64,9 @@ else:
         "lanewise.ops.noise": ("SharedSeed",),
         "lanewise.ops.plan": ("Plan", "plan"),
         "lanewise.ops.seeding": ("Tile",),
+        "lanewise.runtime.cpu.threads": ("get_num_threads", "set_num_threads"),
+        "lanewise.runtime.selection": ("targets", "use_target"),
+        "lanewise.runtime.spec": ("Spec",),
         "lanewise.schemes": ("Quantized", "Scheme"),
     }
 
@@ -74,3 +79,11 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+    class _Package(_ModuleType):
+        def __setattr__(self, name: str, value: object) -> None:
+            # Importing the subpackage `targets` would otherwise hide the function of that name.
+            if not (name in __all__ and isinstance(value, _ModuleType)):
+                super().__setattr__(name, value)
+
+    _sys.modules[__name__].__class__ = _Package

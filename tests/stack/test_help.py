@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 
 import pytest
 import typer
@@ -34,3 +36,18 @@ def test_each_command(capsys, name):
     assert [parameter.name for parameter in parameters if not parameter.help] == []
     flags = [flag for parameter in parameters for flag in parameter.opts if flag.startswith("--")]
     assert [flag for flag in flags if flag not in text] == []
+
+
+def test_the_list_of_commands_imports_none_of_them():
+    script = """
+import atexit, sys, lanewise.cli
+atexit.register(lambda: print("loaded:", *{"numpy", "llvmlite"} & set(sys.modules)))
+lanewise.cli.main(["--help"])
+"""
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8")
+    assert child.stdout.splitlines()[-1] == "loaded:"
+
+
+def test_the_function_targets_is_not_hidden_by_the_package_of_its_name():
+    script = "import lanewise.targets.cuda, lanewise as lw; assert 'scalar' in lw.targets()"
+    subprocess.run([sys.executable, "-c", script], check=True)

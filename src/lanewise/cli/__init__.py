@@ -14,7 +14,15 @@ from typer.core import TyperCommand
 import lanewise
 from lanewise.outputs.text import printable, tolerant_streams
 
-COMMANDS = ("info", "check", "bench", "compare", "convert", "export")
+# Each is listed with these words, so that the list imports none of them.
+COMMANDS = {
+    "info": "Show the targets, threads, versions and peers that this machine has.",
+    "check": "Prove Lanewise's kernels, or judge anyone's, and name each fault.",
+    "bench": "Time Lanewise, or your kernel, beside other libraries.",
+    "compare": "Compare two runs of `lanewise bench`.",
+    "convert": "Cast, quantize or decode the tensors of a model.",
+    "export": "Write kernels as an object file and a C header.",
+}
 # The status of these says whether their files were written, whatever became of the report.
 _WRITERS = ("convert", "export")
 
@@ -61,14 +69,19 @@ def main(arguments: list[str] | None = None) -> None:
     raise SystemExit(status)
 
 
+def _command(name: str) -> Any:
+    return getattr(importlib.import_module(f"lanewise.cli.{name}"), name)
+
+
 def _run(arguments: list[str]) -> int:
     """Runs a command, and gives its exit status."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_overview)
-    # Only the subcommand that was asked for is imported: some load SciPy, which is slow.
-    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
-        command = getattr(importlib.import_module(f"lanewise.cli.{name}"), name)
-        app.command(name, cls=_StrictCommand if name in _WRITERS else None)(command)
+    asked = next((word for word in arguments if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        command = _command(name) if name == asked else lambda: None
+        kind = _StrictCommand if name in _WRITERS else None
+        app.command(name, cls=kind, short_help=summary)(command)
     # Python would print an exception as it is, and a user's kernel may have chosen its words.
     try:
         app(arguments, prog_name="lanewise")

@@ -28,8 +28,8 @@ from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.sampling.sampler import Sampler
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.wrappers import OnLoad, OnStore, Repositioned
+from lanewise.system.shield import IMPORT_LOCK
 from lanewise.targets import Target
-from lanewise.targets.shield import IMPORT_LOCK
 
 Operands = Sequence[Operand]
 

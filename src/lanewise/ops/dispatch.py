@@ -22,7 +22,7 @@ from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.program import Program, program_for
 from lanewise.runtime.selection import CHOSEN, target_for
 from lanewise.runtime.view import View
-from lanewise.targets.shield import import_module
+from lanewise.system.shield import import_module
 
 # Arrays of these packages wrap another array, or have no memory yet. The first package that has an
 # input takes the call over, in `call(declaration, inputs, out, options, per_call)` of its module.

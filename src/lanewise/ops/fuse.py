@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lanewise.targets.shield import IMPORT_LOCK
+from lanewise.system.shield import IMPORT_LOCK
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ from lanewise.ops.declaration import FlatCall
 from lanewise.ops.registry import declare_structured
 from lanewise.runtime.libraries.numpy import is_swapped
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, check_parts, scheme_of, shape_of
-from lanewise.targets.shield import IMPORT_LOCK
+from lanewise.system.shield import IMPORT_LOCK
 
 TYPES = [FORMATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 PARTS = ("scales", "zero_points", "global_scale")

@@ -16,7 +16,7 @@ from lanewise.ops import BUILT_IN
 from lanewise.ops.declaration import NO_PER_CALL, AxisNames, Declaration, FlatCall, PerCallArguments
 from lanewise.ops.dispatch import TRACE, Dispatcher, is_dynamo_tracing, is_in_torch_graph
 from lanewise.runtime.selection import CHOSEN
-from lanewise.targets.shield import import_module
+from lanewise.system.shield import import_module
 
 Arguments = ParamSpec("Arguments")
 

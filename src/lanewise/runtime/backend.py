@@ -13,8 +13,8 @@ from lanewise.kernels.layout import Layout
 from lanewise.lang import Module
 from lanewise.runtime.guards import ArrayGuard, NativeCall
 from lanewise.runtime.view import View
+from lanewise.system.shield import at_fork, import_module
 from lanewise.targets import CpuTarget, Target
-from lanewise.targets.shield import at_fork, import_module
 
 CACHED_KERNELS = 1024
 

@@ -15,9 +15,9 @@ import llvmlite.binding as llvm
 from lanewise.lang import Dialect, Module, Pointer, Type
 from lanewise.lang.calls import Value
 from lanewise.lang.trace import Passes
+from lanewise.system.shield import shielded
 from lanewise.targets import cache
 from lanewise.targets.grid import Grid
-from lanewise.targets.shield import shielded
 from lanewise.targets.tuning import Tuning
 
 Parameters = Sequence[Type | type[Pointer]]

@@ -13,10 +13,10 @@ from lanewise.lang import I64, Module, Pointer, Type
 from lanewise.lang.calls import Value, define
 from lanewise.lang.trace import Passes
 from lanewise.system.machine import host_cache_sizes
+from lanewise.system.shield import shielded
 from lanewise.targets.base import Form, Parameters, Target
 from lanewise.targets.grid import Grid, RangeGrid
 from lanewise.targets.linker import LoadedCode, link
-from lanewise.targets.shield import shielded
 from lanewise.targets.tuning import Tuning, tuning_for
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from lanewise.targets.shield import shielded
+from lanewise.system.shield import shielded
 
 # A linker keeps about 9 KB for each object that it has ever loaded, even after the code is freed.
 # So it is retired after this many, and freed along with the last of them.

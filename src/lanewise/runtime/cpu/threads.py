@@ -9,7 +9,7 @@ from functools import cache
 
 from lanewise.runtime.cpu.pool import BLOCK, BUSY, LIMIT, MAX_THREADS, POOL_BYTES
 from lanewise.system.machine import usable_cpus
-from lanewise.targets.shield import at_fork
+from lanewise.system.shield import at_fork
 
 
 def set_num_threads(count: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from lanewise.kernels.layout import Layout
 from lanewise.runtime.guards import ArrayGuard
 from lanewise.runtime.view import View
-from lanewise.targets.shield import import_module
+from lanewise.system.shield import import_module
 
 # The package that defines an array's class, and the module here that handles it.
 _MODULES = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "cupy": "cupy", "dpnp": "dpnp"}

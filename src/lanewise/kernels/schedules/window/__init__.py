@@ -21,8 +21,8 @@ from lanewise.kernels.schedules.window.kernel import OneWindow, WindowKernel
 from lanewise.kernels.schedules.window.rows import Pixels, Rows
 from lanewise.kernels.schedules.window.small_planes import SmallPlanes
 from lanewise.kernels.schedules.window.strategy import Strategy, WindowCall, WindowConfig
+from lanewise.system.shield import IMPORT_LOCK
 from lanewise.targets import Target
-from lanewise.targets.shield import IMPORT_LOCK
 
 
 def strategies_for(target: Target) -> tuple[type[Strategy], ...]:
