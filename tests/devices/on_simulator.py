@@ -292,7 +292,9 @@ def test_a_fused_function_may_change_a_device_array_that_it_has_used(driver):
         return y + weights
 
     zeros = cupy.asarray(np.zeros(8, "float32"))
-    assert function(x).peek().tolist() == [2] * 8
+    y = function(x)
+    driver.finish(0, LEGACY)
+    assert y.peek().tolist() == [2] * 8
 
 
 def test_a_host_slope_may_change_once_the_call_has_returned(driver):

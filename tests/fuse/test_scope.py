@@ -100,6 +100,65 @@ def test_unseeded_draws_are_new_though_the_function_is_not_run_again():
     assert all((a != b).mean() > 0.8 for a, b in zip(first, second, strict=True))
 
 
+def test_new_numbers_need_no_run_unless_python_uses_their_values():
+    sensor = Sensor(X, TABLE)
+
+    def function(x, time, seed, width):
+        y = lw.normal(sensor.corrected(x) * (time / 2 - 1), -time + 99, seed=seed + 1)
+        return lw.normal(y, seed=seed) * math.sqrt(width)
+
+    def call():
+        sensor.gain += 1
+        arguments = X, sensor.gain * 0.1, int(sensor.gain) << 50, 4
+        results.append((fused(*arguments), arguments, sensor.gain))
+
+    fused, results = lw.fuse(function), []
+    assert not runs_again(call)
+    for result, arguments, sensor.gain in results:
+        assert_same(function(*arguments), result)
+    for width in range(5):
+        assert_same(function(X, 1.0, 1, width), fused(X, 1.0, 1, width))
+
+
+@pytest.mark.parametrize(
+    ("function", "usual", "odd"),
+    [
+        (lambda x, n: x + n, 1, 300),
+        (lambda x, n: x < n, 1, 300),
+        (lambda x, n: x**n, 1, -1),
+        (lambda x, n: (x > 1) ** n, 3, 2),
+        (lambda x, n: x * (1 / n), 1, 0),
+        (lambda x, n: x + n, 1, 0.5),
+        (lambda x, n: x + n, 1, np.int64(1)),
+        (lambda x, n: x * n, np.float32(1), np.float64(1)),
+        (lambda x, n: x + 1 if n % 9 else x, 1, 9),
+        (lambda x, n: np.clip(n, x, None), 1, 1000),
+        (lambda x, n: lw.normal(x, n, seed=1), 1, 2**70),
+        (lambda x, n: lw.poisson(x, seed=n), 1, -1),
+        (lambda x, n: lw.poisson(x, seed=1, stream=n), 1, 2**32),
+        (lambda x, n: lw.poisson(x, seed=np.random.SeedSequence(1), offset=n), 1, 2**64 - 1),
+    ],
+)
+def test_a_number_that_has_kept_changing_is_still_checked(function, usual, odd):
+    fused, x = lw.fuse(function), np.int8([1, 2, 3])
+    for n in usual, usual + 1, usual + 2, odd:
+        try:
+            expected = function(x, n)
+        except (ArithmeticError, ValueError) as error:
+            with pytest.raises(type(error)):
+                fused(x, n)
+        else:
+            assert_same(expected, fused(x, n))
+
+
+def test_seeds_that_have_kept_changing_must_still_differ():
+    fused = lw.fuse(lambda x, a, b: lw.normal(x, seed=a) + lw.normal(x, seed=b))
+    for seed in range(4):
+        fused(X, seed, seed + 10)
+    with pytest.raises(TypeError, match="would repeat the noise"):
+        fused(X, 7, 7)
+
+
 def test_numbers_that_python_calls_equal_are_told_apart():
     def function(x, n):
         return x * n[0]

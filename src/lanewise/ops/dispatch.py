@@ -6,7 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextvars import ContextVar
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter, is_
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -181,7 +181,7 @@ class Dispatcher:
 
     def _delegated(self, module: str, inputs: Any, out: Any, options: Any, per_call: Any) -> Any:
         declaration = self._declaration
-        return import_module(module).call(
+        return _module_named(module).call(
             declaration,
             self._as_arrays(inputs),
             out,
@@ -217,6 +217,9 @@ class Dispatcher:
             program = program_for(checked.description, checked.inputs, *key[1:])
             self._programs.put(key, program)
         return program, outputs
+
+
+_module_named = cache(import_module)
 
 
 @lru_cache(maxsize=256)

@@ -142,11 +142,13 @@ class Noise:
     def __init__(self, defers: bool) -> None:
         """With `defers`, the run advances no Generator, so it can be dropped or repeated."""
         self._defers = defers
+        self.draws: list[TracedDraw] = []
         self.fresh: list[TracedDraw] = []
-        """The draws that must be new at each run."""
+        """All the draws, and those that must be new at each run."""
         self.deferred: list[TracedDraw] = []
         """Those of them whose words are still to be drawn."""
-        self._seeded: dict[tuple[Any, ...], list[TracedDraw]] = {}
+        self.seeded: dict[tuple[Any, ...], list[TracedDraw]] = {}
+        """Those that must not share their noise, by operator, seed and stream."""
 
     def words_of(self, draw: TracedDraw, is_shared: bool) -> tuple[int, ...]:
         """Adds a draw. Raises `TypeError` if it would repeat the noise of an earlier one."""
@@ -155,12 +157,13 @@ class Noise:
         words = draw.checked.words(0 if is_deferred else seed, *others)
         if not words:
             return words  # With these options the operator draws nothing.
+        self.draws.append(draw)
         if is_fresh(seed):
             self.fresh.append(draw)
             self.deferred += [draw] * is_deferred
         elif not is_shared:
             # Each operator has random numbers of its own, whatever the seed and the stream.
-            same_stream = self._seeded.setdefault((draw.name, *words[:2]), [])
+            same_stream = self.seeded.setdefault((draw.name, *words[:2]), [])
             if earlier := next(filter(draw.overlaps, same_stream), None):
                 raise TypeError(
                     f"{draw.place}: this {draw.name} would repeat the noise of the one at "
@@ -173,11 +176,15 @@ class Noise:
     @property
     def seed(self) -> Any:
         """The seed of the function as a whole: None or a Generator if a draw has one, else 0."""
-        seeds = [draw.arguments["seed"] for draw in self.fresh] or [0]
+        if not self.fresh:
+            return 0
+        seeds = [draw.arguments["seed"] for draw in self.fresh]
         return None if any(seed is None for seed in seeds) else seeds[0]
 
     def filled(self, words: Sequence[int], seed: Any) -> tuple[int, ...]:
         """The trace's words for one call. Its unseeded draws count up from `seed`."""
+        if not self.deferred:
+            return tuple(words)
         filled = list(words)
         for count, draw in enumerate(self.deferred):
             own, *others = draw.arguments.values()

@@ -1,4 +1,7 @@
-"""A number argument that stays open, because an exported function gets it only when it runs."""
+"""A number that stays open, so that one trace serves all of its values.
+
+An exported function, a PyTorch graph and a repeated call each get the value only when they run.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from typing import Any, NoReturn
 
 from lanewise.lang import F64, I64, Lanes, constant
 from lanewise.ops.dispatch import TRACE
+from lanewise.runtime.libraries import is_array
 
 Arguments = Mapping[str, Lanes]
 
@@ -23,12 +27,16 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any]
     return forward, reflected
 
 
-def _needs_value(*_: Any) -> NoReturn:
+def needs_value(*_: Any, **__: Any) -> NoReturn:
     error = TypeError("a number whose value is not known yet can only meet arrays and + - * /")
     raise error if (trace := TRACE.get()) is None else trace.refused(error)
 
 
-@dataclass(frozen=True, eq=False)
+def _only_with_arrays(self: OpenNumber, other: Any, *_: Any) -> Any:
+    return NotImplemented if is_array(other) else needs_value()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class OpenNumber:
     """It takes +, -, * and /. Any other use in Python is a `TypeError`, so none goes unseen."""
 
@@ -36,6 +44,9 @@ class OpenNumber:
     """What the trace is made with."""
     lanes: Callable[[Arguments], Lanes]
     """Computes it from the function's arguments, as float64 or int64."""
+    guards: Any = None
+    source: str = ""
+    """The guards of a fused function that compute it in Python, and its name there."""
 
     __add__, __radd__ = _arithmetic(operator.add)
     __sub__, __rsub__ = _arithmetic(operator.sub)
@@ -43,7 +54,8 @@ class OpenNumber:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
 
     def __neg__(self) -> OpenNumber:
-        return OpenNumber(-self.stand_in, lambda arguments: -self.lanes(arguments))
+        negated: OpenNumber = _combined(operator.neg, self)
+        return negated
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -51,17 +63,24 @@ class OpenNumber:
         return type(self.stand_in)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(self.stand_in, name):
+        # NumPy asks for this before it would make an array of objects.
+        if name != "__array_struct__" and (
+            name.startswith("_") or not hasattr(self.stand_in, name)
+        ):
             raise AttributeError(name)
-        _needs_value()
+        needs_value()
 
-    __bool__ = __float__ = __int__ = __index__ = __abs__ = __round__ = __format__ = _needs_value
-    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _needs_value
+    __bool__ = __float__ = __int__ = __index__ = __abs__ = __round__ = __format__ = needs_value
+    __hash__ = __repr__ = __invert__ = __pos__ = __trunc__ = needs_value
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _only_with_arrays
+    __pow__ = __rpow__ = __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _only_with_arrays
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _only_with_arrays
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __divmod__ = _only_with_arrays
 
 
-def _combined(function: Callable[[Any, Any], Any], *operands: Any) -> Any:
+def _combined(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(type(x) in (int, float, OpenNumber) for x in operands):
-        return NotImplemented
+        return NotImplemented if any(map(is_array, operands)) else needs_value()
     stand_in = function(*(x.stand_in if type(x) is OpenNumber else x for x in operands))
     kind = F64 if isinstance(stand_in, float) else I64
 
@@ -71,4 +90,8 @@ def _combined(function: Callable[[Any, Any], Any], *operands: Any) -> Any:
 
         return function(*map(of, operands))
 
-    return OpenNumber(stand_in, lanes)
+    guards = next(x for x in operands if type(x) is OpenNumber).guards
+    if guards is None:
+        return OpenNumber(stand_in, lanes)
+    names = (x.source if type(x) is OpenNumber else guards.constant(x) for x in operands)
+    return OpenNumber(stand_in, lanes, guards, guards.call(function, *names))

@@ -16,7 +16,7 @@ from lanewise.ops.declaration import CheckedCall, Declaration, FlatCall, PerCall
 from lanewise.ops.dispatch import Dispatcher
 from lanewise.ops.noise import fresh_seed, is_fresh
 from lanewise.ops.registry import OPERATORS, is_fused, operator_of
-from lanewise.runtime.arrays import output_views, results
+from lanewise.runtime.arrays import cause_of_refusal, output_views, results
 from lanewise.runtime.libraries import (
     Library,
     is_array,
@@ -133,7 +133,8 @@ class Plan:
         )
         self._outputs = tuple(spec_of(layout, device) for layout in layouts)
         self._dispatcher = _PlanDispatcher(self._operator, planned, checked, self._program)
-        self._latest, self._inputs_of = self._dispatcher.latest, self._matcher()
+        self._latest, self._repeated = self._dispatcher.latest, self._matcher()
+        self._is_flat = declaration is self._operator
 
     @property
     def output(self) -> Any:
@@ -165,15 +166,16 @@ class Plan:
 
     def __call__(self, *arrays: Any, out: Any = None, **changed: Any) -> Any:
         """Runs on arrays that match the plan. Arguments such as `seed` may follow as keywords."""
-        inputs, words = self._inputs_of(arrays), self._words
-        if changed or words is None:
-            if inputs is None or (changed and self._planned.recording):
-                return self._call_anew(arrays, out, changed)
-            words = self._new_words(self._words_of, self._per_call, changed, inputs)
-        elif inputs is None:
+        inputs, words = arrays, self._words
+        if self._is_flat:
+            if changed or words is None:
+                words = self._new_words(self._per_call, changed, arrays)
+        elif changed or (found := self._repeated(arrays)) is None:
             return self._call_anew(arrays, out, changed)
+        else:
+            inputs, words = found
         result = self._latest[out is None][1](inputs, out, words, (), ())
-        return self._run(self._planned, inputs, out, words) if result is None else result
+        return self._run(inputs, out, words) if result is None else result
 
     def ir(self, target: str | None = None) -> str:
         """The optimised LLVM IR of its kernels, for any target, usable here or not."""
@@ -194,37 +196,45 @@ class Plan:
         passes = f": {'; '.join(self.passes)}" if self._planned.recording else ""
         return f"<Plan of {self._operator.name}({inputs}) on {self.target}{passes}>"
 
-    def _matcher(self) -> Callable[[tuple[Any, ...]], tuple[Any, ...] | None]:
-        """What gives the flat call's inputs, or None if the call must be flattened again."""
+    def _matcher(self) -> Callable[[tuple[Any, ...]], Any]:
+        """What gives a fused function's inputs and words, or None if the call must be flattened again."""
         request, recording = self._request, self._planned.recording
-        if request.function.declaration is self._operator:
-            return tuple
-        if recording is None or recording.match is None or self._planned.wrap:
+        if (
+            recording is None
+            or recording.match is None
+            or self._planned.wrap
+            or self._words is None
+        ):
             return lambda arrays: None
         # The recording's guards take all the arguments, in their order.
         match, count, others = recording.match, len(request.taken), tuple(request.given.values())
+        if list(request.given)[:count] == list(request.taken):
+            rest = others[count:]
+            return lambda arrays: match(arrays + rest)
         places = {name: count + n for n, name in enumerate(request.given)}
         places |= {name: n for n, name in enumerate(request.taken)}
-        pick = itemgetter(*places.values()) if len(places) > 1 else itemgetter(slice(len(places)))
+        pick = itemgetter(*places.values())
         return lambda arrays: match(pick(arrays + others)) if len(arrays) == count else None
 
     def _call_anew(self, arrays: tuple[Any, ...], out: Any, changed: dict[str, Any]) -> Any:
         """Flattens the call, which must come to the same work as the planned one."""
         request, planned = self._request, self._planned
         self._check_count(arrays, request.taken)
-        given = dict(zip(request.taken, arrays, strict=True))
         if planned.recording is None:
             declaration = request.function.declaration
-            self._check_keywords(changed, declaration.optional)
-            call = declaration.flatten((), request.given | changed | given | {"out": out})
+            if changed:
+                self._check_keywords(changed, declaration.optional)
+            call = declaration.flattener(arrays, {**request.given, **changed, "out": out}, False)
             if call.inputs.keys() != planned.inputs.keys():
                 wanted, found = (", ".join(each.inputs) for each in (planned, call))
                 raise TypeError(f"the plan was made for {wanted}, but is given {found}")
-            for name, value in call.options.items():
-                if value != planned.options[name]:
-                    raise ValueError(f"{name} is {value}, but the plan has {planned.options[name]}")
-            return call.result(self._run(call, tuple(call.inputs.values()), call.out, ()), out)
+            if call.options != planned.options:
+                name = next(x for x in call.options if call.options[x] != planned.options[x])
+                found, wanted = call.options[name], planned.options[name]
+                raise ValueError(f"{name} is {found}, but the plan has {wanted}")
+            return call.result(self._run(tuple(call.inputs.values()), call.out, ()), out)
 
+        given = dict(zip(request.taken, arrays, strict=True))
         for name, value in changed.items():
             if is_array(value) or name in given:
                 raise TypeError(f"{name} cannot be an array that is given to a plan by keyword")
@@ -238,15 +248,17 @@ class Plan:
                 "the plan was made; make a new plan, or call the function itself"
             )
         inputs = tuple((call.inputs | given).values())
-        words = self._new_words(self._words_of, dict(call.per_call), {}, inputs)
-        return call.result(self._run(call, inputs, call.out, words))
+        words = self._new_words(dict(call.per_call), {}, inputs)
+        return call.result(self._run(inputs, call.out, words))
 
-    def _run(self, call: FlatCall, inputs: tuple[Any, ...], out: Any, words: Any) -> Any:
+    def _run(self, inputs: tuple[Any, ...], out: Any, words: Any) -> Any:
+        if (result := self._latest[out is None][1](inputs, out, words, (), ())) is not None:
+            return result
         self._check_count(inputs, self._operator.inputs)
         try:
             return self._dispatcher.call(inputs, out, (), (words,))
         except StepRefused:
-            raise call.recording.cause_of_refusal(inputs) from None
+            raise cause_of_refusal(self._planned.recording.pipeline, inputs, words) from None
 
     def _check_count(self, arrays: Sequence[Any], names: Sequence[str]) -> None:
         if len(arrays) != len(names):
@@ -257,14 +269,14 @@ class Plan:
             raise TypeError(f"{', '.join(unknown)} cannot be given when a plan is called")
 
     def _new_words(
-        self, words_of: Any, usual: dict[str, Any], changed: dict[str, Any], inputs: Sequence[Any]
+        self, usual: dict[str, Any], changed: dict[str, Any], inputs: Sequence[Any]
     ) -> Any:
         values = usual | changed
         if len(values) > len(usual):
             self._check_keywords(changed, usual)
         if type(seed := values.get("seed", 0)) is not int and is_fresh(seed):
             values["seed"] = fresh_seed(seed, inputs)
-        return words_of(*values.values())
+        return self._words_of(*values.values())
 
     def _trial_words(self) -> tuple[int, ...]:
         """Checks the per-call arguments, without advancing a Generator."""

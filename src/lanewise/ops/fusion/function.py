@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -14,7 +15,8 @@ from lanewise.kernels.planner.pipeline import StepRefused
 from lanewise.ops.declaration import FUSED_FUNCTIONS, Declaration, FlatCall
 from lanewise.ops.dispatch import TRACE, CallCache, is_dynamo_tracing, is_in_torch_graph
 from lanewise.ops.fusion.recording import Recording, RunMode, record
-from lanewise.ops.fusion.scope import call_within_trace
+from lanewise.ops.fusion.scope import OutOfScope, call_within_trace, is_same
+from lanewise.runtime.arrays import cause_of_refusal
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.selection import CHOSEN
 
@@ -39,10 +41,11 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, out: Any = None, **keywords: Any) -> Any:
         # Dynamo must not read the compiled entry. Asking it would slow calls on NumPy's arrays.
         if (arguments and type(arguments[0]) is ndarray) or not is_dynamo_tracing():
-            count, keys, match, latest, words, wrap = caller.repeat
+            count, keys, match, latest, wrap = caller.repeat
             if count == len(arguments) and keys == (*keywords,) and _running_trace() is None:
-                inputs = match((*arguments, *keywords.values()) if keywords else arguments)
-                if inputs is not None:
+                found = match((*arguments, *keywords.values()) if keywords else arguments)
+                if found is not None:
+                    inputs, words = found
                     _, run, expected = latest[out is None]
                     result = run(inputs, out, words, (_chosen_target(), out is not None), expected)
                     if result is not None:
@@ -70,12 +73,14 @@ class _Caller:
         name = getattr(function, "__name__", "function")
         self.declaration = Declaration(name, signature, (), flattener=self._flatten)
         self._function = function
-        self.repeat: tuple[Any, ...] = (None,) * 6
+        self.repeat: tuple[Any, ...] = (None,) * 5
         """What the next call needs if it is like the latest one, and draws no fresh noise."""
         self._recordings: tuple[tuple[Hashable, Recording], ...] = ()
         """The latest that can be repeated, each with its count of arguments and its keywords."""
         self._modes: CallCache[RunMode] = CallCache()
         """The mode that each kind of call has needed, so that no run is wasted on the others."""
+        self._unopened: CallCache[bool] = CallCache()
+        """The sets of numbers that could not be left open."""
 
     def call(self, arguments: Sequence[Any], keywords: Mapping[str, Any], out: Any) -> Any:
         if TRACE.get() is not None:
@@ -90,7 +95,8 @@ class _Caller:
         try:
             return call.result(call.recording.operator.dispatcher.call_flat(call))
         except StepRefused:
-            raise call.recording.cause_of_refusal(list(call.inputs.values())) from None
+            (words,), inputs = call.per_call["words"].args, list(call.inputs.values())
+            raise cause_of_refusal(call.recording.pipeline, inputs, words) from None
 
     def _flatten(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any], is_trial: bool
@@ -99,23 +105,53 @@ class _Caller:
         out = keywords.pop("out", None)
         form, given = (len(arguments), (*keywords,)), (*arguments, *keywords.values())
         for its_form, recording in self._recordings:
-            if its_form == form and (inputs := recording.inputs_for(given)) is not None:
+            if its_form == form and (found := recording.repeated(given)) is not None:
                 break
         else:
-            kinds: Any = form, *(x if type(x) in (bool, str) else type(x) for x in given)
-            names, mode = (
-                self.declaration.positional,
-                self._modes.get(kinds, RunMode.TRACING_TABLES),
-            )
-            recording = record(self._function, names, arguments, keywords, is_trial, mode)
-            inputs = tuple(recording.trace.arrays)
-            if not is_trial:
-                self._modes.put(kinds, recording.mode)
+            recording = self._record(arguments, keywords, form, is_trial)
+            found = tuple(recording.trace.arrays), recording.words
             if recording.match is None:
-                return recording.flat_call(inputs, out)
+                return recording.flat_call(*found, out)
+            if not is_trial:
+                recording = self._with_open_numbers(recording, arguments, keywords, form)
             recording.release_arrays()
             self._recordings = (form, recording), *self._recordings[: _KEPT_RECORDINGS - 1]
         if not recording.trace.noise.fresh:
             latest = recording.operator.dispatcher.latest
-            self.repeat = *form, recording.match, latest, recording.words, recording.wrap
-        return recording.flat_call(inputs, out)
+            self.repeat = *form, recording.match, latest, recording.wrap
+        return recording.flat_call(*found, out)
+
+    def _record(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any], form: Hashable, is_trial: bool
+    ) -> Recording:
+        given = *arguments, *keywords.values()
+        kinds: Any = form, *[x if type(x) in (bool, str) else type(x) for x in given]
+        names, mode = self.declaration.positional, self._modes.get(kinds, RunMode.TRACING_TABLES)
+        recording = record(self._function, names, arguments, keywords, is_trial, mode)
+        if recording.mode is not mode and not is_trial:
+            self._modes.put(kinds, recording.mode)
+        return recording
+
+    def _with_open_numbers(
+        self, closed: Recording, arguments: Sequence[Any], keywords: Mapping[str, Any], form: Any
+    ) -> Recording:
+        """A recording that serves any values of the numbers that have changed, if one can."""
+        earlier = next((each for its_form, each in self._recordings if its_form == form), None)
+        if earlier is None:
+            return closed
+        opened = earlier.opened.union(
+            name
+            for name, number in closed.numbers.items()
+            if not is_same(number, earlier.numbers.get(name, number))
+        )
+        if not opened or self._unopened.get(key := (closed.operator, opened)):
+            return closed
+        names = self.declaration.positional
+        with contextlib.suppress(OutOfScope):
+            general = record(self._function, names, arguments, keywords, True, closed.mode, opened)
+            # An open number is not quite a number, so the two runs must be seen to agree.
+            found = general.repeated((*arguments, *keywords.values()))
+            if found and found[1] == closed.words and general.operator is closed.operator:
+                return general
+        self._unopened.put(key, True)
+        return closed

@@ -20,7 +20,7 @@ from lanewise.kernels.launch import PerCall
 from lanewise.kernels.planner.graph import TracedValue
 from lanewise.kernels.ufuncs import COMPARISONS, Ufunc
 from lanewise.ops.fusion.trace import CACHED_STEPS, Trace, traced_call, user_frame
-from lanewise.ops.open_numbers import OpenNumber
+from lanewise.ops.open_numbers import OpenNumber, needs_value
 from lanewise.runtime.libraries.numpy import is_swapped
 
 # An operand is a value of the trace, a Python int or float, or a NumPy scalar. The cache knows
@@ -71,6 +71,8 @@ def _with_open_numbers(trace: Trace, name: str, operands: Sequence[Any]) -> Trac
     if name == "power":
         name = _kind_of_power(name, kinds)
     result, numbers = _resolve(name, kinds, len(trace.words))
+    if name == "power_by_number" and result.layout.format.is_integer:
+        needs_value()  # A negative exponent must be refused.
     for position, scalar_type in numbers:
         if type(operands[position]) is OpenNumber:
             trace.open_words[len(trace.words)] = operands[position], format_of(scalar_type)

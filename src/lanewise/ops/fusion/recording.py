@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 import enum
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache, partial
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from lanewise.formats import FORMATS
+from lanewise.formats import FORMATS, Format
 from lanewise.kernels.descriptions import Description
 from lanewise.kernels.planner.graph import TracedValue, calls_in_order
 from lanewise.kernels.planner.joining import pipeline_of
@@ -22,12 +23,14 @@ from lanewise.kernels.planner.pipeline import Pipeline
 from lanewise.ops.declaration import Declaration, FlatCall, PerCallArguments, argument_names
 from lanewise.ops.dispatch import CACHED_CALLS, TRACE
 from lanewise.ops.fusion.scope import (
+    Guards,
     Match,
     OutOfScope,
     Scope,
     StandIn,
     is_constant,
     is_plain_array,
+    listed,
     nested_code,
     real_of,
 )
@@ -35,7 +38,6 @@ from lanewise.ops.fusion.snapshots import snapshot
 from lanewise.ops.fusion.trace import Trace
 from lanewise.ops.fusion.tracer import Tracer, value_of
 from lanewise.ops.registry import with_dispatcher
-from lanewise.runtime.arrays import cause_of_refusal
 from lanewise.runtime.libraries import is_array
 from lanewise.runtime.libraries.containers import refuse_unaligned
 from lanewise.runtime.spec import Spec
@@ -75,6 +77,9 @@ class Recording:
     variables: frozenset[str] | None = None
     """The names that it reads, if it reads no array, container or Generator but its arguments."""
     compares_identities = False
+    numbers: Mapping[str, Any] = {}
+    opened: frozenset[str] = frozenset()
+    """The numbers that the run has read, by name, and those whose values the guards leave open."""
 
     def __init__(self, trace: Trace, returned: Any, name: str, mode: RunMode) -> None:
         self.trace, self.name, self.mode = trace, name, mode
@@ -107,11 +112,14 @@ class Recording:
         layouts = [value.layout for value in self.trace.inputs]
         return self.operator.describe(layouts, checks_first=checks_first)
 
-    def inputs_for(self, given: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """The inputs of a call with these arguments, if its run would give the same trace."""
-        if self.match is None or (inputs := self.match(given)) is None:
+    def repeated(self, given: tuple[Any, ...]) -> tuple[Any, Any] | None:
+        """The inputs and words of a call with these arguments, if its run would be the same."""
+        if self.match is None or (found := self.match(given)) is None:
             return None
-        return inputs if all(_kind_of(inputs[at]) == kind for at, kind in self._kinds) else None
+        for place, kind in self._kinds:
+            if _kind_of(found[0][place]) != kind:
+                return None
+        return found
 
     def release_arrays(self) -> None:
         """A recording that is kept must not keep the caller's arrays alive."""
@@ -119,16 +127,13 @@ class Recording:
         for place, _ in self._kinds:
             self.trace.arrays[place] = None
 
-    def flat_call(self, inputs: Sequence[Any], out: Any) -> FlatCall:
+    def flat_call(self, inputs: Sequence[Any], words: Sequence[int], out: Any) -> FlatCall:
         if self.wrap and len(self.results) == 1 and isinstance(out, tuple | list) and len(out) == 1:
             (out,) = out
         noise = self.trace.noise
-        per_call = {"seed": noise.seed, "words": partial(noise.filled, self.words)}
+        per_call = {"seed": noise.seed, "words": partial(noise.filled, words)}
         named = dict(zip(self.operator.inputs, inputs, strict=True))
         return FlatCall(named, {"checks_first": out is not None}, out, self.wrap, per_call, self)
-
-    def cause_of_refusal(self, inputs: Sequence[Any]) -> Exception:
-        return cause_of_refusal(self.pipeline, inputs, self.words)
 
 
 def _wrapped(container: Any, results: Any) -> Any:
@@ -164,8 +169,12 @@ def record(
     keywords: Mapping[str, Any],
     is_trial: bool = True,
     first_mode: RunMode = RunMode.TRACING_TABLES,
+    opened: frozenset[str] = frozenset(),
 ) -> Recording:
-    """`names` are those of the function's positional parameters. A trial changes no argument."""
+    """`names` are those of the function's positional parameters. A trial changes no argument.
+
+    With `opened`, which is as in a `Scope`, only the first mode is tried.
+    """
     given, count = [*arguments, *keywords.values()], len(arguments)
     labels = [*argument_names(names, count), *keywords]
     name = getattr(function, "__name__", "function")
@@ -183,7 +192,9 @@ def record(
     # A run has a context of its own, so that no Ctrl-C can leave `TRACE` set.
     refusal = None
     for mode in list(RunMode)[first_mode : RunMode.REAL]:
-        scope = Scope(RunningTrace(defers_draws=True), len(given), mode is RunMode.READING_TABLES)
+        scope = Scope(
+            RunningTrace(defers_draws=True), len(given), mode is RunMode.READING_TABLES, opened
+        )
         arrays = _traced_arguments(scope, labels, given)
         try:
             values = [
@@ -194,6 +205,8 @@ def record(
             recording = copy_context().run(run, scope.trace, mode, callee, values)
             scope.finish()
         except (OutOfScope, Exception):
+            if opened:
+                raise OutOfScope from None
             refusal = None if scope.has_left else scope.trace.refusal
             has_tables = len(scope.sources) > len(arrays) or mode is RunMode.READING_TABLES
             if refusal and (scope.has_stored_a_tracer or not has_tables):
@@ -203,6 +216,7 @@ def record(
         else:
             for effect in [] if is_trial else scope.effects:
                 effect()
+            recording.numbers, recording.opened = scope.numbers, opened
             return _with_guards(recording, scope, given, len(arrays))
 
     trace = RunningTrace(defers_draws=is_trial)
@@ -241,14 +255,51 @@ def _with_guards(recording: Recording, scope: Scope, given: Sequence[Any], count
         _drop_unused_tables(recording, scope, count)
     refuse_unaligned(trace.arrays, trace.names)
     recording.compares_identities = scope.compares_identities
+    for place, number in trace.open_inputs.items():
+        if number.guards:
+            scope.sources[place] = guards.call(np.array, number.source)
     inputs = [scope.sources.get(n) or guards.constant(x) for n, x in enumerate(trace.arrays)]
     made = [x for n, x in enumerate(trace.arrays) if n not in scope.sources]
     are_plain = all(is_plain_array(x) or type(x) is Spec for x in given if is_array(x))
     if are_plain and not scope.effects and sum(x.nbytes for x in made) <= _MOST_KEPT_BYTES:
-        recording.match = guards.compile(inputs)
+        recording.match = guards.compile(inputs, _words_in(guards, recording))
         if not (has_tables or scope.reads_state):
             recording.variables = frozenset(scope.names_read)
     return recording.finish(scope.sources)
+
+
+def _words_in(guards: Guards, recording: Recording) -> str:
+    """How the guards compute the words, with all the checks that an open number has escaped."""
+    trace = recording.trace
+    if not (recording.opened and trace.open_words):
+        return guards.constant(recording.words)
+    words = list(map(str, recording.words))
+    drawn = {place for draw in trace.noise.draws for place, _ in draw.slots}
+    for place, (number, format) in trace.open_words.items():
+        is_plain = place in drawn
+        words[place] = number.source if is_plain else guards.call(_bits_of(format), number.source)
+    for draw in trace.noise.draws:
+        if any(place in trace.open_words for place, _ in draw.slots):
+            # A deferred draw would be given the stream that it had in this run.
+            guards.require(str(not any(draw is each for each in trace.noise.deferred)))
+            given = sorted((number, words[place]) for place, number in draw.slots)
+            checked = guards.call(draw.checked.words, *(word for _, word in given))
+            for place, number in draw.slots:
+                words[place] = f"{checked}[{number}]"
+    seeded = [draw for draws in trace.noise.seeded.values() for draw in draws]
+    if len(seeded) > 1 and not drawn.isdisjoint(trace.open_words):
+        keys = [
+            listed([repr(draw.name), *(words[place] for place, n in draw.slots if n < 2)])
+            for draw in seeded
+        ]
+        guards.require(f"len({{{', '.join(keys)}}}) == {len(keys)}")
+    return listed(words)
+
+
+@lru_cache
+def _bits_of(format: Format) -> Callable[[Any], int]:
+    scalar = format.dtype.type
+    return lambda number: int.from_bytes(scalar(number).tobytes(), sys.byteorder)
 
 
 def _drop_unused_tables(recording: Recording, scope: Scope, arguments: int) -> None:
@@ -309,7 +360,7 @@ def _holders(function: Any, given: Sequence[Any]) -> Iterator[Any]:
     """The lists and dicts, those of objects too, that lie within two steps of the function."""
     found = [*given, getattr(function, "__self__", None)]
     if type(function := getattr(function, "__func__", function)) is FunctionType:
-        names = {name for code in nested_code(function.__code__) for name in code.co_names}
+        names = _names_in(function.__code__)
         variables = {name: function.__globals__.get(name) for name in names}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         variables |= {name: _contents(cell) for name, cell in cells}
@@ -321,6 +372,11 @@ def _holders(function: Any, given: Sequence[Any]) -> Iterator[Any]:
         holders = [x for x in holders if type(x) in (list, dict) and len(x) <= _MOST_SEARCHED_ITEMS]  # type: ignore[arg-type]
         yield from holders
         found = [item for holder in holders for _, item in _entries(holder)]
+
+
+@lru_cache(maxsize=256)
+def _names_in(code: CodeType) -> set[str]:
+    return {name for each in nested_code(code) for name in each.co_names}
 
 
 def _contents(cell: Any) -> Any:

@@ -11,14 +11,14 @@ from __future__ import annotations
 import builtins
 import dis
 import enum
-import inspect
 import io
 import keyword
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
+from operator import itemgetter
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -40,8 +40,8 @@ from lanewise.ops.open_numbers import OpenNumber
 from lanewise.ops.registry import is_fused, operator_of
 from lanewise.runtime.libraries import is_array, package_of
 
-Match = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
-"""Takes a call's arguments, and gives the inputs of the trace, or None if a guard fails."""
+Match = Callable[[tuple[Any, ...]], tuple[tuple[Any, ...], tuple[int, ...]] | None]
+"""Takes a call's arguments, and gives the trace's inputs and words, or None if a guard fails."""
 
 MOST_TABLE_BYTES = 4096
 _MOST_ITEMS, _MOST_GUARDS = 1024, 10_000
@@ -78,7 +78,7 @@ class Guards:
 
     def __init__(self, arguments: int) -> None:
         self._constants: list[Any] = []
-        self.lines = [f"({''.join(f'a{number}, ' for number in range(arguments))}) = given"]
+        self.lines = [f"{listed(f'a{number}' for number in range(arguments))} = given"]
 
     def constant(self, value: Any) -> str:
         self._constants.append(value)
@@ -88,12 +88,20 @@ class Guards:
         self.lines.append(f"v{len(self.lines)} = {expression}")
         return f"v{len(self.lines) - 1}"
 
+    def call(self, function: Any, *arguments: str) -> str:
+        return self.read(f"{self.constant(function)}({', '.join(arguments)})")
+
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
 
-    def compile(self, inputs: Sequence[str]) -> Match:
-        lines = *self.lines, f"return ({''.join(f'{name}, ' for name in inputs)})"
+    def compile(self, inputs: Sequence[str], words: str) -> Match:
+        lines = *self.lines, f"return {listed(inputs)}, {words}"
         return _compiled(lines, len(self._constants))(*self._constants)
+
+
+def listed(names: Iterable[str]) -> str:
+    """A tuple, as Python spells it."""
+    return f"({''.join([f'{name}, ' for name in names])})"
 
 
 @lru_cache(maxsize=256)
@@ -117,8 +125,16 @@ def make({", ".join(f"c{number}" for number in range(constants))}):
 class Scope:
     """One run's stand-ins. Each value comes with `source`, the name that it has in the guards."""
 
-    def __init__(self, trace: Trace, arguments: int, reads_tables: bool) -> None:
-        """With `reads_tables`, a small array is not a tracer, so Python can use its values."""
+    def __init__(
+        self, trace: Trace, arguments: int, reads_tables: bool, opened: Collection[str]
+    ) -> None:
+        """With `reads_tables`, a small array is not a tracer, so Python can use its values.
+
+        `opened` has the names of the numbers for which the function is given an `OpenNumber`.
+        """
+        self._opened = opened
+        self.numbers: dict[str, Any] = {}
+        """The numbers that it has read, by name."""
         self.trace, self.guards, self._reads_tables = trace, Guards(arguments), reads_tables
         self.sources: dict[int, str] = {}
         """The source of each input of the trace that a later call supplies anew."""
@@ -131,7 +147,8 @@ class Scope:
         self._known: dict[int, tuple[Any, str, Any]] = {}
         """By the `id` of each real object: that object, its source and its stand-in."""
         self._clones: dict[int, Callable[..., Any]] = {}
-        self._assigned: dict[tuple[int, str], Any] = {}
+        self._attributes: dict[tuple[int, str], Any] = {}
+        """Those that have been read or assigned, by the `id` of their owner and their name."""
         self._is_unchanged: list[Callable[[], bool]] = []
 
     def leave(self) -> NoReturn:
@@ -160,7 +177,12 @@ class Scope:
         guards, kind = self.guards, type(value)
         if len(guards.lines) > _MOST_GUARDS:
             self.leave()
-        own = {id(print): self._print, id(type): self._type}.get(id(value))
+        if kind is int or kind is float or issubclass(kind, np.number):
+            self.numbers[name] = value
+            if name in self._opened:
+                guards.require(f"type({source}) is {guards.constant(kind)}")
+                return OpenNumber(value, itemgetter(name), guards, source)
+        own = self._print if value is print else self._type if value is type else None
         if own or is_constant(value):
             expected = guards.constant(value)
             guards.require(f"{source} is {expected} or same({source}, {expected})")
@@ -237,10 +259,10 @@ class Scope:
 
     def attribute(self, owner: _Real, name: str) -> Any:
         _, real, source, path = owner
-        if (assigned := self._assigned.get((id(real), name), _MISSING)) is not _MISSING:
-            return assigned
+        if (known := self._attributes.get((id(real), name), _MISSING)) is not _MISSING:
+            return known
         self.names_read.add(name)
-        declared = inspect.getattr_static(type(real), name, None)
+        declared = _declared(real, name)
         if type(declared) is property:
             getter = self.guards.read(f"getattr(type({source}), {name!r}).fget")
             return self.stand_in(declared.fget, getter, name)(self._known[id(real)][2])
@@ -253,7 +275,8 @@ class Scope:
             raise AttributeError(f"{path} has no attribute {name!r}")
         is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         read = self.guards.read(f"{source}.{name}" if is_plain else f"getattr({source}, {name!r})")
-        return self.stand_in(value, read, f"{path}.{name}")
+        known = self._attributes[id(real), name] = self.stand_in(value, read, f"{path}.{name}")
+        return known
 
     def assign(self, owner: _Real, name: str, value: Any) -> None:
         real = owner.value
@@ -262,12 +285,12 @@ class Scope:
             refuse(
                 f"store an array as {owner.name}.{name}", "return it, and store it after the call"
             )
-        declared = inspect.getattr_static(type(real), name, None)
+        declared = _declared(real, name)
         is_plain = type(declared) is MemberDescriptorType or is_constant(declared)
-        is_plain &= inspect.getattr_static(type(real), "__setattr__") is object.__setattr__
+        is_plain &= _declared(real, "__setattr__") is object.__setattr__
         if not (is_plain and is_constant(value)):
             self.leave()
-        self._assigned[id(real), name] = value
+        self._attributes[id(real), name] = value
         self.effects.append(partial(setattr, real, name, value))
 
     def callee(self, owner: _Real) -> Callable[..., Any]:
@@ -291,7 +314,7 @@ class Scope:
             is_sampler = is_fresh(real.__self__) and _home(real.__func__).startswith("lanewise.")
             return MethodType(real.__func__ if is_sampler else function, instance)
         if type(real) is not FunctionType:
-            is_method = type(inspect.getattr_static(type(real), "__call__", None)) is FunctionType
+            is_method = type(_declared(real, "__call__")) is FunctionType
             return part("__call__") if is_method and not isinstance(real, type) else self.leave()
         if is_fused(real):
             return partial(call_within_trace, part("undecorated"))
@@ -303,13 +326,13 @@ class Scope:
         self.compares_identities |= compares_identities
         self.guards.require(f"{source}.__code__ is {self.guards.constant(code)}")
         cells = tuple(map(self._cell, real.__closure__ or (), code.co_freevars))
-        defaults = part("__defaults__", "a default") if code.co_argcount else None
+        defaults = part("__defaults__", f"the defaults of {name}") if code.co_argcount else None
         clone = FunctionType(code, _Globals(self, real), None, defaults, cells)
         if code.co_kwonlyargcount:
             reads_state = self.reads_state or not is_constant(
                 (*(real.__kwdefaults__ or {}).values(),)
             )
-            clone.__kwdefaults__ = part("__kwdefaults__", "a default")
+            clone.__kwdefaults__ = part("__kwdefaults__", f"the defaults of {name}")
             self.reads_state = reads_state  # The dict that holds the defaults does not count.
         return clone
 
@@ -451,14 +474,15 @@ _CONSTANT_CLASSES = {
 
 def is_same(value: Any, constant: Any) -> bool:
     """Whether a value means the same as a constant. 2 is not 2.0, and 0.0 is not -0.0."""
-    if type(value) is not type(constant):
+    if (kind := type(value)) is not type(constant):
         return False
+    if kind is int or (kind is float and value):
+        return bool(value == constant)
     if isinstance(constant, tuple):
         return len(value) == len(constant) and all(map(is_same, value, constant))
-    if isinstance(constant, float | np.floating):
+    if issubclass(kind, float | np.floating):
         return bool(value == constant) and (bool(value) or str(value) == str(constant))
-    is_comparable = type(value) not in (OpenNumber, complex, slice)
-    return value is constant or (is_comparable and bool(value == constant))
+    return value is constant or (kind not in (OpenNumber, complex, slice) and value == constant)
 
 
 @lru_cache(maxsize=1024)
@@ -489,6 +513,14 @@ def _has_methods(kind: type) -> bool:
     functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in members)
     homes = (_home(function) for function in functions if type(function) is FunctionType)
     return any(not home.startswith(("collections.", "namedtuple_", "enum.")) for home in homes)
+
+
+def _declared(instance: Any, name: str) -> Any:
+    """What its class has under that name, before any descriptor has run, or None."""
+    for base in type(instance).__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
 
 
 def _items(container: Any) -> list[Any]:

@@ -56,7 +56,7 @@ class CudaQueue(Queue):
 
     def allocate(self, size: int) -> int:
         size = max(size, INLINE_BYTES)
-        if self._is_capturing():
+        if self.is_capturing():
             return lend_to_graph(self._gpu.name, self._stream, size)
         if self._gpu.pool is None:
             memory = int(call("cuMemAlloc", size))
@@ -97,11 +97,11 @@ class CudaQueue(Queue):
         finally:
             call("cuStreamSynchronize", self._stream)
 
-    def _is_capturing(self) -> bool:
+    def is_capturing(self) -> bool:
         return bool(call("cuStreamIsCapturing", self._stream) != 0)
 
     def _refuse_capture(self, action: str) -> None:
-        if self._is_capturing():
+        if self.is_capturing():
             raise ValueError(f"a call that a CUDA graph is capturing cannot {action}")
 
 
@@ -130,9 +130,8 @@ class CudaBackend(DeviceBackend):
         return CudaQueue(gpu_named(device), stream)
 
     def is_capturing(self, view: View) -> bool:
-        stream = library_of(view.array).stream(view)
-        # The default stream cannot be captured, and to ask about it needs a context.
-        return bool(stream) and call("cuStreamIsCapturing", stream) != 0
+        with (queue := CudaQueue(gpu_named(view.device), library_of(view.array).stream(view))):
+            return queue.is_capturing()
 
     def guarded(
         self, executable: DeviceExecutable, guards: Sequence[ArrayGuard], in_place: Sequence[bool]
