@@ -171,6 +171,33 @@ def test_results_are_new_arrays_in_the_functions_own_container():
     assert same is out
 
 
+def test_results_may_be_nested_among_constants():
+    fused = lw.fuse(lambda x, n: {"sum": x + n, "rest": [(x * 2, n * 2), None]})
+    for n in 1, 1, 2, 3, 4:
+        y = fused(X, n)
+        assert_same((X + n, X * 2), (y["sum"], y["rest"][0][0]))
+        assert (y["rest"][0][1], y["rest"][1]) == (n * 2, None)
+    assert fused(X + 1, 4, out=y) is y
+    assert_same((X + 1) * 2, y["rest"][0][0])
+    with pytest.raises(ValueError, match="out must have the form"):
+        fused(X, 4, out={"sum": X.copy()})
+
+
+def test_a_result_may_be_quantized():
+    def function(x, scheme):
+        return lw.quantize(x * 3, scheme)
+
+    fused, x = lw.fuse(function), X.reshape(2, 20)
+    expected, plan = function(x, "int8"), lw.plan(fused, x, "int8")
+    out = plan.allocate()
+    assert plan(x, out=out) is out
+    for q in thrice(fused, x, "int8"), out:
+        assert (type(q), q.scheme, q.shape) == (lw.Quantized, expected.scheme, expected.shape)
+        assert_same((expected.codes, expected.scales), (q.codes, q.scales))
+    with pytest.raises(ValueError, match="out must have the form"):
+        fused(x, lw.Scheme("int8", (1, 32)), out=out)
+
+
 def test_augmented_assignment_keeps_the_type_and_reaches_every_name():
     def function(x):
         y = x * 2
@@ -333,10 +360,8 @@ def test_other_mistakes():
     leaked = []
     with pytest.raises(TypeError, match="must return an array"):
         lw.fuse(leaked.append)(X)
-    with pytest.raises(TypeError, match="not Quantized"):
-        lw.fuse(lambda x: lw.quantize(x, "int8"))(X)
-    with pytest.raises(TypeError, match=r"not tuple\[array, int\]"):
-        lw.fuse(lambda x: (x + 1, 3))(X)
+    with pytest.raises(TypeError, match="cannot return a set"):
+        lw.fuse(lambda x: (x + 1, {3}))(X)
     with pytest.raises(TypeError, match=r"np\.matrix"):
         scaled(X.reshape(1, -1).view(np.matrix))
     with pytest.raises(TypeError, match="outside the call"):

@@ -77,7 +77,9 @@ def call_fused(
     known = dict(zip(flat.recording.trace.inputs, map(by_name.get, flat.inputs), strict=True))
     found = _followed(function.name, known, flat.recording.results, first)
     # The attributes are dropped, since arithmetic may have changed the units.
-    return run(flat) if out is not None else _labelled_all(run(flat), found, first, {})
+    if out is not None:
+        return run(flat)
+    return flat.result(_labelled_all(run(flat._replace(wrap=None)), found, first, {}))
 
 
 def _lined_up(
@@ -215,10 +217,8 @@ def _depends_on_order(call: TracedCall, operands: Sequence[_Dimensions]) -> bool
 def _labelled_all(results: Any, found: Sequence[_Dimensions], like: Any, attrs: Any) -> Any:
     if not isinstance(results, tuple):
         return _labelled(results, found[0], like, attrs)
-    all_attrs: list[Any] = [attrs, *[{}] * len(results)]
-    return tuple.__new__(
-        type(results), map(_labelled, results, found, [like] * len(found), all_attrs)
-    )
+    pairs = enumerate(zip(results, found, strict=True))
+    return tuple(_labelled(x, own, like, {} if number else attrs) for number, (x, own) in pairs)
 
 
 def _labelled(result: Any, dimensions: _Dimensions, like: Any, attrs: Mapping[Any, Any]) -> Any:

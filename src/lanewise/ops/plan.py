@@ -197,7 +197,7 @@ class Plan:
         return f"<Plan of {self._operator.name}({inputs}) on {self.target}{passes}>"
 
     def _matcher(self) -> Callable[[tuple[Any, ...]], Any]:
-        """What gives a fused function's inputs and words, or None if the call must be flattened again."""
+        """What gives a fused function's inputs and words, or None if it must be flattened again."""
         request, recording = self._request, self._planned.recording
         if (
             recording is None

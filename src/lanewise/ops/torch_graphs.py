@@ -185,7 +185,7 @@ def _fused_node(name: str, arguments: Any, keywords: tuple[str, ...]) -> tuple[s
     results = _layouts(flat.recording.operator.check(layouts, **flat.options).outputs)
     _IN_GRAPHS.add(function)
     node = _Node(arguments, keywords, flat.per_call["seed"] is None, name, results)
-    return repr(tuple(node)), node.is_unseeded, flat.recording.container is not None
+    return repr(tuple(node)), node.is_unseeded, flat.recording.is_tuple
 
 
 def _pending_assignments() -> set[str]:

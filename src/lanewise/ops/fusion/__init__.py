@@ -11,6 +11,7 @@ the same trace and the same compiled code.
     recording  one run of the function, and the operator that it gives
     scope      the stand-ins for all else that it reads, and the guards that spare it a run
     snapshots  copies of the arrays that it may change after it has used them
+    results    the form in which it returns its arrays
     function   what users call
 
 `parameters` serves the commands, which have the function but no call of it.

@@ -111,7 +111,7 @@ class _Caller:
             recording = self._record(arguments, keywords, form, is_trial)
             found = tuple(recording.trace.arrays), recording.words
             if recording.match is None:
-                return recording.flat_call(*found, out)
+                return recording.flat_call(found[0], found[1], out)
             if not is_trial:
                 recording = self._with_open_numbers(recording, arguments, keywords, form)
             recording.release_arrays()
@@ -119,7 +119,7 @@ class _Caller:
         if not recording.trace.noise.fresh:
             latest = recording.operator.dispatcher.latest
             self.repeat = *form, recording.match, latest, recording.wrap
-        return recording.flat_call(*found, out)
+        return recording.flat_call(found[0], found[1], out)
 
     def _record(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any], form: Hashable, is_trial: bool

@@ -71,7 +71,7 @@ def _with_open_numbers(trace: Trace, name: str, operands: Sequence[Any]) -> Trac
     if name == "power":
         name = _kind_of_power(name, kinds)
     result, numbers = _resolve(name, kinds, len(trace.words))
-    if name == "power_by_number" and result.layout.format.is_integer:
+    if name.startswith("power") and result.layout.format.is_integer and known[1] is not operands[1]:
         needs_value()  # A negative exponent must be refused.
     for position, scalar_type in numbers:
         if type(operands[position]) is OpenNumber:

@@ -22,6 +22,7 @@ from lanewise.kernels.planner.joining import pipeline_of
 from lanewise.kernels.planner.pipeline import Pipeline
 from lanewise.ops.declaration import Declaration, FlatCall, PerCallArguments, argument_names
 from lanewise.ops.dispatch import CACHED_CALLS, TRACE
+from lanewise.ops.fusion.results import form_of
 from lanewise.ops.fusion.scope import (
     Guards,
     Match,
@@ -83,20 +84,18 @@ class Recording:
 
     def __init__(self, trace: Trace, returned: Any, name: str, mode: RunMode) -> None:
         self.trace, self.name, self.mode = trace, name, mode
-        self.container = type(returned) if isinstance(returned, tuple) else None
-        """The class of the tuple that the function returned, or None if it returned one array."""
-        arrays = returned if self.container else (returned,)
-        if not arrays or not all(map(is_array, arrays)):
-            problem = f"{name} must return an array or a tuple of arrays"
-            problem += f", not {returned.__class__.__name__}"
-            if self.container is tuple:
-                kinds = ("array" if is_array(each) else type(each).__name__ for each in arrays)
-                problem += f"[{', '.join(kinds)}]"
+        arrays: list[Any] = []
+        self.form = form_of(returned, arrays)
+        if not arrays:
+            problem = f"{name} must return an array, or a tuple, list or dict that holds some, not "
+            problem += returned.__class__.__name__
             raise TypeError(problem + "; none of its arguments is an array" * (not trace.inputs))
         self.results = tuple([value_of(trace, array) for array in arrays])
         self.words = tuple(trace.words)
-        is_plain = self.container is (tuple if len(arrays) > 1 else None)
-        self.wrap = None if is_plain else partial(_wrapped, self.container)
+        self.is_tuple = type(returned) is tuple and all(map(is_array, returned))
+        is_plain = is_array(returned) or (self.is_tuple and len(arrays) > 1)
+        self.wrap = None if is_plain else self.form.built
+        """What makes the function's own result of the operator's."""
         self._kinds: list[tuple[int, Any]] = []
 
     def finish(self, sources: Mapping[int, str]) -> Recording:
@@ -128,16 +127,16 @@ class Recording:
             self.trace.arrays[place] = None
 
     def flat_call(self, inputs: Sequence[Any], words: Sequence[int], out: Any) -> FlatCall:
-        if self.wrap and len(self.results) == 1 and isinstance(out, tuple | list) and len(out) == 1:
+        wrap = self.wrap
+        if wrap and type(out) is self.form.kind:
+            wrap, outs = partial(lambda whole, _: whole, out), self.form.arrays_in(out)
+            out = tuple(outs) if len(outs) > 1 else outs[0]
+        elif wrap and len(self.results) == 1 and isinstance(out, tuple | list) and len(out) == 1:
             (out,) = out
         noise = self.trace.noise
         per_call = {"seed": noise.seed, "words": partial(noise.filled, words)}
         named = dict(zip(self.operator.inputs, inputs, strict=True))
-        return FlatCall(named, {"checks_first": out is not None}, out, self.wrap, per_call, self)
-
-
-def _wrapped(container: Any, results: Any) -> Any:
-    return tuple.__new__(container, results if isinstance(results, tuple | list) else [results])
+        return FlatCall(named, {"checks_first": out is not None}, out, wrap, per_call, self)
 
 
 def _kind_of(array: Any) -> tuple[Any, ...]:
@@ -263,7 +262,8 @@ def _with_guards(recording: Recording, scope: Scope, given: Sequence[Any], count
     are_plain = all(is_plain_array(x) or type(x) is Spec for x in given if is_array(x))
     if are_plain and not scope.effects and sum(x.nbytes for x in made) <= _MOST_KEPT_BYTES:
         recording.match = guards.compile(inputs, _words_in(guards, recording))
-        if not (has_tables or scope.reads_state):
+        is_flat = recording.is_tuple or recording.wrap is None
+        if is_flat and not (has_tables or scope.reads_state):
             recording.variables = frozenset(scope.names_read)
     return recording.finish(scope.sources)
 
@@ -282,10 +282,10 @@ def _words_in(guards: Guards, recording: Recording) -> str:
         if any(place in trace.open_words for place, _ in draw.slots):
             # A deferred draw would be given the stream that it had in this run.
             guards.require(str(not any(draw is each for each in trace.noise.deferred)))
-            given = sorted((number, words[place]) for place, number in draw.slots)
+            given = sorted((n, words[place]) for place, n in draw.slots)
             checked = guards.call(draw.checked.words, *(word for _, word in given))
-            for place, number in draw.slots:
-                words[place] = f"{checked}[{number}]"
+            for place, n in draw.slots:
+                words[place] = f"{checked}[{n}]"
     seeded = [draw for draws in trace.noise.seeded.values() for draw in draws]
     if len(seeded) > 1 and not drawn.isdisjoint(trace.open_words):
         keys = [
