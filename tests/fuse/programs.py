@@ -1,12 +1,15 @@
 """Random programs, as source text, and the comparison of a fused function with its definition."""
 
 import warnings
+from functools import partial
 
 import numpy as np
+import pytest
 from ops.inputs import noise
-from ops.judge import assert_same
+from ops.judge import assert_same, results
 
 import lanewise as lw
+from lanewise.testing import oracle
 
 TYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 TYPES += ["float16", "bfloat16", "float32", "float64"]
@@ -60,6 +63,25 @@ def assert_fuses(function, *arguments, context="", **keywords):
     assert_same(
         as_defined(function, *arguments, **keywords), fused(*arguments, **keywords), context
     )
+    return fused
+
+
+def assert_obeys(function, *arguments, context=""):
+    """It gives NumPy's result, by Lanewise's own rules where it has any, or fails as NumPy does."""
+    try:
+        expected = oracle.expected_of(partial(function, *arguments))
+    except ValueError:
+        with pytest.raises((TypeError, ValueError, IndexError, OverflowError)):
+            lw.fuse(function)(*arguments)
+        return None
+    fused = lw.fuse(function)
+    try:
+        actual = results(fused(*arguments))
+    except Exception as error:
+        error.add_note(context)
+        raise
+    if not expected.fits(actual) or expected.missed(actual).any():
+        assert_same(expected.arrays, actual, context)
     return fused
 
 

@@ -16,7 +16,7 @@ from lanewise.export.function import CArray, CFunction, CParameter, check_arrays
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.descriptions import Map
+from lanewise.kernels.footprint import Reach
 from lanewise.kernels.launch import Launch, map_leaves
 from lanewise.kernels.layout import SCRATCH, Address, Layout
 from lanewise.kernels.schedules.map import MapSchedule, bind_map
@@ -30,7 +30,7 @@ from lanewise.runtime.spec import Spec
 from lanewise.targets import CpuTarget
 
 # Long enough for the widest tile, and too short to bypass the caches.
-_TYPICAL_LENGTHS = 4100, 4101
+_TYPICAL_LENGTH = 4100
 _MOST_CAPTURED_BYTES = 1 << 20
 _FLOAT64, _INT64, _BYTE = FORMATS["float64"], FORMATS["int64"], FORMATS["uint8"]
 
@@ -126,10 +126,10 @@ class _FusedExport:
 
     def _arguments(self, launch: Launch, scalars: Sequence[Lanes], workspace: int) -> Any:
         if self._is_flat:
-            schedule, description = self._schedule, self._description
-            assert isinstance(schedule, MapSchedule) and isinstance(description, Map)
+            if not isinstance(schedule := self._schedule, MapSchedule):
+                raise ValueError(f"{self._function.__name__} needs --shape H,W")
             kernel, nest = schedule.kernel(schedule.choose()), schedule.nest.flat(scalars[0])
-            return bind_map(kernel, nest, description.parameters)
+            return bind_map(kernel, nest, schedule.parameters)
 
         def placed(word: Any) -> Any:
             is_scratch = isinstance(word, Address) and word.array == SCRATCH.array
@@ -152,17 +152,19 @@ class _FusedExport:
 
     def _flat(self) -> Recording:
         """The trace of a function that is elementwise and takes no notice of the length."""
-        advice = f"{self._function.__name__} is not elementwise, so it needs --shape H,W"
+        advice = f"{self._function.__name__} reads a shape or is not elementwise: give --shape H,W"
         try:
-            first, second = (self._record((length,)) for length in _TYPICAL_LENGTHS)
-        except ValueError as error:
+            recording = self._record((_TYPICAL_LENGTH,))
+        except (ValueError, IndexError) as error:
             raise ValueError(f"{advice} (for a vector, {error})") from error
-        description, other = (each.description(True) for each in (first, second))
-        is_same = description == other and first.trace.words == second.trace.words
-        gives_vectors = first.results[0].layout.shape == _TYPICAL_LENGTHS[:1]
-        if not (is_same and gives_vectors and isinstance(description, Map)):
+        trace, count = recording.trace, len(self._names)
+        footprint = recording.description(True).footprint(*(x.layout for x in trace.inputs))
+        # The arguments must run along the one axis of the work, and what is captured must not.
+        moving = [reaches == (Reach(0),) for reaches in footprint.inputs]
+        is_flat = footprint.is_elementwise and footprint.shape == (_TYPICAL_LENGTH,)
+        if not (is_flat and all(moving[:count])) or any(moving[count:]) or trace.depends_on_shapes:
             raise ValueError(advice)
-        return first
+        return recording
 
     def _record(self, shape: tuple[int, ...]) -> Recording:
         if 0 in shape:

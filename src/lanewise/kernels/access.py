@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lanewise.formats import Format
-from lanewise.kernels.launch import CACHE_LINE
+from lanewise.kernels.launch import CACHE_LINE, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Layout
-from lanewise.lang import Lanes, Pointer, Type, byteswap, concatenate, where
+from lanewise.lang import Lanes, Pointer, Type, byteswap, concatenate, dialect, where
+
+SHUFFLED_STEPS = (-1, 2, 3, 4)
+"""At these strides, loading whole vectors and shuffling them beats loading each element."""
 
 
 def storage_type(format: Format) -> Type:
@@ -58,6 +62,8 @@ class Access:
             lanes = at.load(type, width * count)
         elif self.step == 0:
             lanes = at.load(type, count).shuffle(list(range(count)) * width)
+        elif self.step in SHUFFLED_STEPS and count == 1 and not dialect().scalar_lanes:
+            lanes = _picked(at, type, [lane * self.step for lane in range(width)])
         else:
             places = (at + self.stride(stride) * lane for lane in range(width))
             lanes = concatenate([place.load(type, count) for place in places])
@@ -79,3 +85,45 @@ class Access:
 
     def in_byte_order(self, lanes: Lanes) -> Lanes:
         return byteswap(lanes) if self.swapped else lanes
+
+
+@dataclass(frozen=True)
+class PixelAccess(Access):
+    """Each position is a pixel of a few channels, which are too few to fill a vector by themselves.
+
+    The lanes hold every channel of the pixels in turn. They are padded to a power of two, because
+    LLVM takes other vectors apart. `step` is from pixel to pixel.
+    """
+
+    channels: int = 1
+    channel_step: int = 1
+
+    def load(self, at: Pointer, stride: Lanes, width: int, adjacent: int = 1) -> Lanes:
+        offsets = self._offsets(width)
+        padding = width * next_power_of_two(self.channels) - len(offsets)
+        offsets += offsets[len(offsets) - padding :]
+        return self.in_byte_order(_picked(at, storage_type(self.format), offsets))
+
+    def store(self, at: Pointer, stride: Lanes, lanes: Lanes) -> None:
+        lanes, width = self.in_byte_order(lanes), lanes.width // next_power_of_two(self.channels)
+        offsets = self._offsets(width)
+        run = width if offsets == list(range(len(offsets))) else 1
+        for lane in range(0, len(offsets), run):
+            (at + offsets[lane] * self.format.size).store(lanes[lane : lane + run])
+
+    def _offsets(self, width: int) -> list[int]:
+        assert self.step is not None
+        channels = [channel * self.channel_step for channel in range(self.channels)]
+        return [pixel * self.step + channel for pixel in range(width) for channel in channels]
+
+
+def _picked(at: Pointer, type: Type, offsets: Sequence[int]) -> Lanes:
+    """The elements at some offsets near one another. No load reaches past the first or the last."""
+    low, stop = min(offsets), max(offsets) + 1
+    width = power_of_two(min(stop - low, dialect().vector_bytes // type.size))
+    starts = [min(start, stop - width) for start in range(low, stop, width)]
+    pieces = [(at + start * type.size).load(type, width) for start in starts]
+    pieces += pieces[-1:] * (next_power_of_two(len(pieces)) - len(pieces))
+    numbers = [(offset - low) // width for offset in offsets]
+    order = [n * width + offset - starts[n] for n, offset in zip(numbers, offsets, strict=True)]
+    return concatenate(pieces).shuffle(order)

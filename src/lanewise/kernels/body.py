@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple
 
 from lanewise.formats import Format
 from lanewise.kernels.access import storage_type
+from lanewise.kernels.launch import N, P
 from lanewise.lang import Lanes
 
 Body = Callable[..., Lanes | tuple[Lanes, ...]]
-"""Takes the stored lanes of each input, then each int64 parameter, and gives each output's lanes.
+"""Takes the stored lanes of each input, each int64 parameter, and then each table.
 
-It is part of the key of the compiled code, so it is a plain function or a frozen dataclass.
+It gives the lanes of each output. It is part of the key of the compiled code, so it is a plain
+function or a frozen dataclass.
 """
 
 
-def apply_body(body: Body, *arguments: Lanes) -> tuple[Lanes, ...]:
+class TableArgument(NamedTuple, Generic[N, P]):
+    """An array that a body may read anywhere."""
+
+    start: P
+    shape: tuple[N, ...]
+    strides: tuple[N, ...]
+    status: tuple[P, ...]
+    """The call's `STATUS`, if an index may be out of range, and else nothing."""
+
+
+def apply_body(body: Body, *arguments: Any) -> tuple[Lanes, ...]:
     results = body(*arguments)
     return results if isinstance(results, tuple) else (results,)
 
@@ -52,6 +64,9 @@ class BodyChain:
         for body, operands in self.links:
             values += apply_body(body, *(values[number] for number in operands))
         return tuple(values[number] for number in self.results)
+
+
+IDENTITY = BodyChain((), (0,))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an operator computes, as plain data: a `Map`, a `Reduce`, a `Window` or a `Sample`.
+"""What an operator computes, as plain data: a `Map`, `Reduce`, `Window`, `Sample` or `Scan`.
 
 A description names the arithmetic and says how elements meet. It holds no strides, and it fits
 other extents than those it was made for. Its `footprint` says what a part of the work reads and
@@ -17,16 +17,16 @@ from typing import Any, ClassVar, NamedTuple
 from numpy.typing import NDArray
 
 from lanewise.formats import Format
-from lanewise.kernels.body import Body, weight_of
+from lanewise.kernels.body import Body, TableArgument, weight_of
 from lanewise.kernels.footprint import Footprint, Reach
 from lanewise.kernels.geometry import AdaptiveAxis, Geometry, WindowAxis
 from lanewise.kernels.indexing import Box, IndexMap
 from lanewise.kernels.launch import Parameter
-from lanewise.kernels.layout import Layout, Operand
+from lanewise.kernels.layout import STATUS, Layout, Operand
 from lanewise.kernels.loops import nest_of
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.sampling.sampler import Sampler
-from lanewise.kernels.schedules import Schedule
+from lanewise.kernels.schedules import OneWay, Schedule
 from lanewise.kernels.wrappers import OnLoad, OnStore, Repositioned
 from lanewise.system.shield import IMPORT_LOCK
 from lanewise.targets import Target
@@ -122,6 +122,13 @@ class Stages(NamedTuple):
         return layouts
 
 
+class Complaint(NamedTuple):
+    """What is raised if an index is outside a table."""
+
+    kind: type[Exception]
+    message: str
+
+
 @dataclass(frozen=True)
 class Map(Description):
     """A body applied at each position of the inputs, which broadcast against each other."""
@@ -136,8 +143,12 @@ class Map(Description):
     """
     swapped: bool = False
     """Whether the results have the other byte order."""
+    tables: tuple[Complaint | None, ...] = ()
+    """The last inputs are tables, one for each entry. None says that no index is out of range."""
 
-    in_place = True
+    @property
+    def in_place(self) -> bool:  # type: ignore[override]
+        return not self.tables
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         aligned = self.aligned(*inputs)
@@ -147,12 +158,18 @@ class Map(Description):
 
     def footprint(self, *inputs: Layout) -> Footprint:
         shape = broadcast_shape(self.aligned(*inputs))
-        return Footprint.elementwise(shape, inputs, len(self.results), self.input_axes)
+        count = len(inputs) - len(self.tables)
+        each = Footprint.elementwise(shape, inputs[:count], len(self.results), self.input_axes)
+        return each._replace(inputs=each.inputs + Footprint.indivisible(inputs[count:], ()).inputs)
+
+    def refusal(self, *inputs: NDArray[Any]) -> Exception:
+        complaints = list(dict.fromkeys(filter(None, self.tables)))
+        return complaints[0].kind(", or ".join(each.message for each in complaints))
 
     def aligned(self, *inputs: Layout) -> Sequence[Layout]:
-        """The inputs with their axes where NumPy's rule of broadcasting expects them."""
+        """The inputs but the tables, with their axes where NumPy's broadcasting expects them."""
         if self.input_axes is None:
-            return inputs
+            return inputs[: len(inputs) - len(self.tables)]
         pairs = zip(inputs, self.input_axes, strict=True)
         return [layout.placed(axes, rank=-min(axes, default=0)) for layout, axes in pairs]
 
@@ -162,10 +179,16 @@ class Map(Description):
             from lanewise.kernels.schedules.map import map_schedule
 
         shape, aligned = outputs[0].layout.shape, self.aligned(*(x.layout for x in inputs))
-        pairs = zip(inputs, aligned, strict=True)
+        pairs = zip(inputs, aligned, strict=False)
+        tables: Any = [
+            TableArgument(address, layout.shape, layout.strides, (STATUS,) * bool(complaint))
+            for (address, layout), complaint in zip(
+                inputs[len(aligned) :], self.tables, strict=True
+            )
+        ]
         spread = [Operand(x.address, layout.broadcast(shape)) for x, layout in pairs]
         nest = nest_of([*spread, *outputs], lead=-1)
-        return map_schedule(target, self.body, nest, len(outputs), self.parameters)
+        return map_schedule(target, self.body, nest, len(outputs), (*self.parameters, *tables))
 
 
 @dataclass(frozen=True)
@@ -177,7 +200,7 @@ class _WithReducer(Description):
     parameters: tuple[Parameter, ...] = field(default=(), kw_only=True)
 
     def after(self, work: Map, *inputs: Layout) -> Description | None:
-        if len(work.results) > 1 or self.reducer.elementwise_results:
+        if len(work.results) > 1 or work.tables or self.reducer.elementwise_results:
             return None
         if any(layout.format.kind == "complex" for layout in inputs):
             return None
@@ -187,7 +210,7 @@ class _WithReducer(Description):
     def before(self, work: Map) -> Description | None:
         if self.reducer.gives_positions or self.reducer.elementwise_results or work.swapped:
             return None
-        if any(format.kind == "complex" for format in work.results):
+        if work.tables or any(format.kind == "complex" for format in work.results):
             return None
         return self._storing(work)
 
@@ -411,6 +434,29 @@ class Sample(Description):
 
     def refusal(self, *inputs: NDArray[Any]) -> Exception:
         return self.sampler.refusal(*inputs)
+
+
+@dataclass(frozen=True)
+class Scan(Description):
+    """Along one axis, each result is a body of the result before it and the element."""
+
+    body: Body
+    axis: int
+
+    def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
+        (x,) = inputs
+        return (Layout.dense(x.shape, x.format, x.order),)
+
+    def footprint(self, *inputs: Layout) -> Footprint:
+        each = Footprint.elementwise(inputs[0].shape, inputs, outputs=1)
+        units = (None if axis == self.axis else 1 for axis in range(len(each.shape)))
+        return each._replace(units=tuple(units))
+
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
+        with IMPORT_LOCK:
+            from lanewise.kernels.schedules.scan import scan_launch
+
+        return OneWay([scan_launch(target, self.body, self.axis, *inputs, *outputs)])
 
 
 def broadcast_shape(layouts: Sequence[Layout]) -> tuple[int, ...]:

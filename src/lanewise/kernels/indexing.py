@@ -54,6 +54,23 @@ class IndexMap:
                 axes[place] = MappedAxis(shape[place], axis, 1)
         return IndexMap.of(base, [0] * len(base), axes)
 
+    @staticmethod
+    def splitting(base: Sequence[int], shape: Sequence[int]) -> IndexMap | None:
+        """The view of that shape, if no axis of it runs across two of the base."""
+        axes: list[MappedAxis] = []
+        number, step = len(base), 1
+        for extent in reversed(shape):
+            while extent > 1 and (number == len(base) or step == base[number]):
+                number, step = number - 1, 1
+                if number < 0:
+                    return None
+            if extent > 1 and base[number] % (step * extent):
+                return None
+            axes.append(MappedAxis(extent, number, step))
+            step *= extent
+        is_all = math.prod(shape) == math.prod(base)
+        return IndexMap.of(base, [0] * len(base), reversed(axes)) if is_all else None
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
@@ -108,6 +125,26 @@ class IndexMap:
     def layout(self, base: Layout) -> Layout:
         strides = (0 if x.base is None else x.step * base.strides[x.base] for x in self.axes)
         return base._replace(shape=self.shape, strides=tuple(strides))
+
+    def base_layout(self, own: Layout) -> Layout | None:
+        """A layout of the base in which a view that only splits axes lies as given, if any does."""
+        strides = [0] * len(self.base)
+        for axis, stride in zip(self.axes, own.strides, strict=True):
+            if axis.base is not None and axis.step == 1:
+                strides[axis.base] = stride
+        base = own._replace(shape=self.base, strides=tuple(strides))
+        is_all = own.size == base.size and not any(self.starts)
+        return base if is_all and self.layout(base).steps_like(own) else None
+
+    def meets(self, other: IndexMap) -> bool:
+        """Whether two views of one base may share an element."""
+        for axis, (start, theirs) in enumerate(zip(self.starts, other.starts, strict=True)):
+            own, others = self.span(axis), other.span(axis)
+            stride = math.gcd(*(x.step for x in self.axes + other.axes if x.base == axis))
+            are_apart = own.stop <= others.start or others.stop <= own.start
+            if are_apart or (stride and (start - theirs) % stride):
+                return False
+        return True
 
     def operand(self, base: Operand) -> Operand:
         offset = sum(n * stride for n, stride in zip(self.starts, base.layout.strides, strict=True))

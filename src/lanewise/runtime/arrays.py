@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.kernels.body import BodyChain
+from lanewise.kernels.body import IDENTITY
 from lanewise.kernels.descriptions import Description, Map, Step, Use
 from lanewise.kernels.layout import Layout
 from lanewise.runtime.libraries import Library, library_of
@@ -90,7 +90,7 @@ def cause_of_refusal(pipeline: Any, arrays: Sequence[Any], words: Sequence[int])
     number = bisect_left(range(len(steps) - 1), True, key=refuses)
     layouts = pipeline.stages().layouts(*(library_of(x).view(x, "x").layout for x in arrays))
     copies = tuple(
-        Step(Map(BodyChain((), (0,)), (layouts[use.array].format,)), (use,), (Use(new),))
+        Step(Map(IDENTITY, (layouts[use.array].format,)), (use,), (Use(new),))
         for new, use in enumerate(steps[number].inputs, max(layouts) + 1)
     )
     results = tuple(step.outputs[0].array for step in copies)

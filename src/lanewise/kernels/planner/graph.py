@@ -65,8 +65,8 @@ class Assembled(Operation):
     """An array of which each operand fills a view. Whatever computes an operand writes it there."""
 
     views: tuple[IndexMap, ...]
-    overlaps: bool = False
-    """Whether an operand may overwrite the ones before it."""
+    has_background: bool = False
+    """Whether the first operand fills all of it, and the others overwrite that. They never meet."""
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         return (Layout.dense(self.views[0].base, inputs[0].format),)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.kernels.body import BodyChain, Link, weight_of
+from lanewise.kernels.body import IDENTITY, BodyChain, Link, weight_of
 from lanewise.kernels.descriptions import Description, Map, Step, Use
 from lanewise.kernels.indexing import IndexMap, MappedAxis
 from lanewise.kernels.layout import Layout
@@ -157,6 +157,8 @@ class _Joiner:
             draft.calls += bool(call.operands)
             for operand, own in _reads_of(call):
                 self._sites[operand][draft, own.then(view)] = None
+            for table in _tables_of(call):
+                self._need(table, draft.level + 1)
 
     def _must_store(self, value: TracedValue) -> bool:
         sites, cost = self._sites[value], self._costs[value]
@@ -164,6 +166,9 @@ class _Joiner:
             return True
         if not cost:
             return False
+        # An index must be checked even where a view leaves its element out.
+        if value.call and _tables_of(value.call) and not all(view.is_whole for _, view in sites):
+            return True
         # Work on a smaller array would be repeated wherever that array is broadcast.
         if any(view.repeats for _, view in sites):
             return True
@@ -187,15 +192,19 @@ class _Joiner:
     def _visit_pieces(self, call: TracedCall, work: Assembled) -> None:
         (value,) = call.results
         array, level = self._array_of(value), self._level_of(value)
-        for piece, view in reversed(list(zip(call.operands, work.views, strict=True))):
+        for number, (piece, view) in enumerate(zip(call.operands, work.views, strict=True)):
             is_alone = piece.call is not None and self._readers[piece] == 1 and view.is_whole
+            is_background = work.has_background and number == 0
             if is_alone and isinstance(piece.call and piece.call.description, Assembled):
                 # Nothing else sees the array as it was, so it is updated in place.
-                self._arrays[piece], self._levels[piece] = array, level
+                self._arrays[piece], self._levels[piece] = array, level + is_background
+            elif len(work.views) == 1:
+                # The copy that reshapes an input may turn out needless, so it shares no kernel.
+                self._drafts.append(_MapDraft(view.shape, level))
+                self._store(piece, Use(array, view), self._drafts[-1])
             else:
                 layout = piece.layout._replace(swapped=False)
-                self._store(piece, Use(array, view), self._draft(layout, level))
-            level += work.overlaps
+                self._store(piece, Use(array, view), self._draft(layout, level + is_background))
 
     def _loader(self, operand: TracedValue, level: int) -> _MapDraft | None:
         """A kernel for one reader alone, which may then do that work as it loads."""
@@ -240,9 +249,8 @@ class _Joiner:
         assert isinstance(description, Description)
         inputs, names = [], [call.name]
         for operand, loader in zip(call.operands, loaders, strict=True):
-            read = _through_views(_Read(operand, IndexMap.whole(operand.layout.shape)))
-            if loader is None or not self._is_computed_in(loader, read):
-                inputs.append(_use(self._array_of(read.value), read.view))
+            if loader is None or not self._is_computed_in(loader, _through_views(_whole(operand))):
+                inputs.append(self._use_of(operand))
                 continue
             step = self._map_step(loader)
             assert isinstance(step.description, Map)
@@ -264,7 +272,7 @@ class _Joiner:
         """One `Map` that computes what the draft stores from the values that are in memory."""
         # The stores were found last to first, but a lone kernel should write the results in turn.
         values, outputs = zip(*sorted(draft.stores, key=lambda x: x[1].array), strict=True)
-        wanted = [_through_views(_Read(value, IndexMap.whole(draft.shape))) for value in values]
+        wanted = [_through_views(_whole(value)) for value in values]
         operands: dict[tuple[TracedCall, IndexMap], list[_Read]] = {}
         leaves: dict[_Read, None] = {}
         pending = list(wanted)
@@ -282,10 +290,17 @@ class _Joiner:
         maps = [call.description for call, _ in links if isinstance(call.description, Map)]
         parameters = list(dict.fromkeys(x for each in maps for x in each.parameters))
 
-        numbers: dict[object, int] = {key: n for n, key in enumerate([*reads, *parameters])}
+        pairs = (
+            zip(_tables_of(call), each.tables, strict=True)
+            for (call, _), each in zip(links, maps, strict=True)
+        )
+        tables = list(dict.fromkeys(table for each in pairs for table in each))
+
+        numbers: dict[object, int] = {x: n for n, x in enumerate([*reads, *parameters, *tables])}
         chain, total = [], len(numbers)
         for (call, view), each in zip(links, maps, strict=True):
-            arguments = (*operands[call, view], *each.parameters)
+            own_tables = zip(_tables_of(call), each.tables, strict=True)
+            arguments = (*operands[call, view], *each.parameters, *own_tables)
             chain.append(Link(each.body, tuple(numbers[x] for x in arguments)))
             computed = (_Read(value, view) for value in call.results)
             numbers |= {x: n for n, x in enumerate(computed, total) if x not in leaves}
@@ -293,11 +308,15 @@ class _Joiner:
         body = BodyChain(tuple(chain), tuple(numbers[read] for read in wanted))
         formats = tuple(value.layout.format for value in values)
         return Step(
-            Map(body, formats, tuple(parameters), swapped=draft.swapped),
-            self._uses(reads),
+            Map(body, formats, tuple(parameters), None, draft.swapped, tuple(x for _, x in tables)),
+            self._uses(reads) + tuple(self._use_of(table) for table, _ in tables),
             outputs,
             tuple(call.name for call, _ in links if call.name) or ("copy",),
         )
+
+    def _use_of(self, value: TracedValue) -> Use:
+        base, view = _through_views(_whole(value))
+        return _use(self._array_of(base), view)
 
     def _uses(self, reads: Sequence[_Read]) -> tuple[Use, ...]:
         """A `Map` broadcasts by itself, so only its first input may need a view for that."""
@@ -321,12 +340,21 @@ def _use(array: int, view: IndexMap) -> Use:
 
 @lru_cache(maxsize=4096)
 def _reads_of(call: TracedCall) -> list[_Read]:
-    """The operands of an elementwise call, each broadcast to the shape of its work."""
-    footprint = call.footprint
+    """The operands of an elementwise call but its tables, broadcast to the shape of its work."""
+    footprint, tables = call.footprint, getattr(call.description, "tables", ())
+    operands = call.operands[: len(call.operands) - len(tables)]
     return [
         _Read(x, IndexMap.placing(x.layout.shape, (r.axis for r in reaches), footprint.shape))
-        for x, reaches in zip(call.operands, footprint.inputs, strict=True)
+        for x, reaches in zip(operands, footprint.inputs, strict=False)
     ]
+
+
+def _tables_of(call: TracedCall) -> Sequence[TracedValue]:
+    return call.operands[len(_reads_of(call)) :]
+
+
+def _whole(value: TracedValue) -> _Read:
+    return _Read(value, IndexMap.whole(value.layout.shape))
 
 
 def _through_views(read: _Read) -> _Read:
@@ -342,13 +370,28 @@ def _with_stores_joined(steps: Sequence[Step], results: Sequence[int]) -> list[S
     joined: dict[int, Step] = {}
     writers: dict[tuple[Use, ...], int] = {}
     for number, step in enumerate(steps):
-        earlier, work = writers.get(step.inputs), step.description
-        is_alone = all(readers[use.array] == 1 and use.view is None for use in step.inputs)
-        if earlier is not None and is_alone and isinstance(work, Map):
-            first = joined[earlier]
-            if both := first.description.before(work):
-                del joined[earlier]
-                names = first.names + step.names
-                step = replace(first, description=both, outputs=step.outputs, names=names)
+        earlier = writers.get(tuple(Use(use.array) for use in step.inputs))
+        is_alone = all(readers[use.array] == 1 for use in step.inputs)
+        if earlier is not None and is_alone and (both := _stored_by(joined[earlier], step)):
+            del joined[earlier]
+            step = both
         joined[number], writers[step.outputs] = step, number
     return list(joined.values())
+
+
+def _stored_by(first: Step, second: Step) -> Step | None:
+    """The second step may see the results with axes of one position added or left out."""
+    work, (view, *other_views) = second.description, {use.view for use in second.inputs}
+    if not isinstance(work, Map) or other_views:
+        return None
+    outputs = second.outputs
+    if view is not None:
+        back = IndexMap.splitting(view.shape, view.base)
+        if back is None or view != IndexMap.splitting(view.base, view.shape):
+            return None
+        outputs = tuple(Use(n, back if own is None else own.then(back)) for n, own in outputs)
+    if work.body == IDENTITY and not work.swapped:
+        return replace(first, outputs=outputs)
+    if (both := first.description.before(work)) is None:
+        return None
+    return replace(first, description=both, outputs=outputs, names=first.names + second.names)

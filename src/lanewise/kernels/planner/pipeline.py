@@ -12,6 +12,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from lanewise.kernels.body import IDENTITY
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Description, Map, Operands, Stages, Step, Use
 from lanewise.kernels.footprint import Footprint, elements_of
@@ -56,7 +57,9 @@ class Pipeline(Description):
         """A lone step that takes the call's own arrays needs no pipeline, and may work in place."""
         first, uses = self.steps[0], (*map(Use, range(inputs)), *map(Use, self.results))
         is_all = len(self.steps) == 1 and first.inputs + first.outputs == uses
-        return first.description if is_all and not first.first_word else self
+        # An index is checked only as it is used, and by then other results have been written.
+        needs_trial = self.checks_first and any(getattr(first.description, "tables", ()))
+        return first.description if is_all and not (first.first_word or needs_trial) else self
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         layouts = self.stages().layouts(*inputs)
@@ -86,7 +89,9 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         self._given = dict(enumerate(inputs)) | dict(zip(pipeline.results, outputs, strict=True))
         self._layouts = pipeline.stages().layouts(*(x.layout for x in inputs))
         self._layouts |= {number: operand.layout for number, operand in self._given.items()}
-        nodes = (BoundStep.of(step, self._layouts) for step in pipeline.steps)
+        self._writers = Counter(use.array for step in pipeline.steps for use in step.outputs)
+        steps = [step for step in pipeline.steps if not self._becomes_a_view(step)]
+        nodes = (BoundStep.of(step, self._layouts) for step in steps)
         self._nodes = [node for node in nodes if any(port.layout.size for port in node.outputs)]
         self._may_refuse = cache(self._reports)
 
@@ -133,10 +138,25 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         anywhere = {n: Operand(Address(n), layout) for n, layout in self._layouts.items()}
         return in_groups(self._target, self._tiled(each, anywhere, 0)) is not None
 
+    def _becomes_a_view(self, step: Step) -> bool:
+        """A copy that only reshapes an input is dropped if the input's strides allow that."""
+        if getattr(step.description, "body", None) != IDENTITY:
+            return False
+        (read,), (array, view) = step.inputs, step.outputs[0]
+        if view is None or array in self._given or read.array >= len(self._inputs):
+            return False
+        source = self._inputs[read.array]
+        source = source if read.view is None else read.view.operand(source)
+        if (layout := view.base_layout(source.layout)) is None or self._writers[array] > 1:
+            return False
+        self._given[array], self._layouts[array] = Operand(source.address, layout), layout
+        return True
+
     def _trial(self, config: PipelineConfig) -> list[Launch]:
         """A run that stops at the last check and writes only to temporaries."""
         last = max(number for number, node in enumerate(self._nodes) if self._may_refuse(node))
-        steps = tuple(node.step for node in self._nodes[: last + 1])
+        steps = self._pipeline.steps
+        steps = steps[: next(n for n, x in enumerate(steps) if x is self._nodes[last].step) + 1]
         trial = PipelineSchedule(self._target, Pipeline(steps, ()), self._inputs, ())
         trial._nodes[-1].only_checks = True
         return trial.launches(config)

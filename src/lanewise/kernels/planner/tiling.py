@@ -287,9 +287,10 @@ class Pass:
             n: max(len(x) - int(unit * cut.arrays[n].rate), 0) for n, x in middle.arrays.items()
         }
 
+        before = [-1] * len(self.cuts)
+
         def with_length(length: int) -> dict[int, list[int]]:
             """An array that does not follow the cut has the length -1 along it."""
-            before = [-1] * len(self.cuts)
             along = {n: math.ceil(length * x.rate + halos.get(n, 0)) for n, x in cut.arrays.items()}
             return {n: [*lengths.get(n, before), along.get(n, -1)] for n in {*lengths, *along}}
 

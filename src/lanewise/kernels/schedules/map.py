@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple
 
-from lanewise.kernels.access import Access, storage_type
+from lanewise.kernels.access import SHUFFLED_STEPS, Access, PixelAccess, storage_type
 from lanewise.kernels.body import Body, apply_body, weight_of
 from lanewise.kernels.launch import (
     CACHE_LINE,
@@ -62,6 +62,8 @@ _LEAST_STREAMED_BYTES = 16
 _LARGEST_ELEMENT = 8
 # Further transposed inputs are read element by element, so that the stack stays small.
 _MOST_BUFFERS = 4
+# A longer row fills vectors well enough by itself.
+_MOST_CHANNELS = 8
 
 _Results = tuple[Lanes, ...]
 
@@ -74,6 +76,8 @@ def map_schedule(
     if not target.vector_bytes or len(nest.loops) < 2:
         return plain
     *outer, columns = nest.loops
+    if plain.choose().periodic is None and _are_pixels(nest):
+        return PixelSchedule(target, body, nest, outputs, parameters)
     sizes = [layout.format.size for layout in nest.layouts[:-outputs]]
     for rows in outer:
         inputs = tuple(
@@ -117,7 +121,7 @@ class MapSchedule(Schedule[MapConfig]):
     ) -> None:
         """The last `outputs` arrays of the nest are written, and the others read."""
         self._target, self._tuning = target, target.tuning.map
-        self._body, self._parameters = body, parameters
+        self._body, self.parameters = body, parameters
         self.nest = nest.with_a_loop()
         self._first_output = len(nest.layouts) - outputs
         self._sizes = [layout.format.size for layout in nest.layouts]
@@ -167,7 +171,7 @@ class MapSchedule(Schedule[MapConfig]):
 
     def launches(self, config: MapConfig) -> list[Launch]:
         kernel = self.kernel(config)
-        arguments = bind_map(kernel, self.nest, self._parameters)
+        arguments = bind_map(kernel, self.nest, self.parameters)
         return [Launch(kernel, arguments, count_items(arguments.extents, config.tile), self.cost)]
 
     @property
@@ -190,7 +194,8 @@ class MapSchedule(Schedule[MapConfig]):
 
     def _accesses(self, periodic: int | None) -> tuple[Access, ...]:
         pairs = zip(self.nest.layouts, self.nest.loops[-1].strides, strict=True)
-        accesses = [Access.of(layout, stride, steps=(0, 1)) for layout, stride in pairs]
+        steps = (0, 1) if self._target.is_device else (0, 1, *SHUFFLED_STEPS)
+        accesses = [Access.of(layout, stride, steps) for layout, stride in pairs]
         if periodic is not None:
             accesses[periodic] = replace(accesses[periodic], step=1)
         return tuple(accesses)
@@ -221,6 +226,49 @@ class MapSchedule(Schedule[MapConfig]):
         while tile > self._row_length(periodic):
             tile //= 4
         return max(tile, 1)
+
+
+def _are_pixels(nest: Nest[int]) -> bool:
+    """Whether many short rows lie close together in every array, as an image's colours do."""
+    *_, pixels, channels = nest.loops
+    strides = zip(nest.layouts, pixels.strides, channels.strides, strict=True)
+    return channels.extent <= _MOST_CHANNELS < pixels.extent and all(
+        x.format.parts == 1
+        and not step % x.format.size
+        and abs(step) <= _MOST_CHANNELS * x.format.size
+        for x, *steps in strides
+        for step in steps
+    )
+
+
+class PixelSchedule(MapSchedule):
+    """The innermost loop is unrolled into the lanes, so a tile is some whole pixels."""
+
+    def __init__(
+        self,
+        target: Target,
+        body: Body,
+        nest: Nest[int],
+        outputs: int,
+        parameters: Sequence[Parameter],
+    ) -> None:
+        *loops, self._channels = nest.loops
+        super().__init__(target, body, nest._replace(loops=loops), outputs, parameters)
+        self._elements *= self._channels.extent
+
+    def _accesses(self, periodic: int | None) -> tuple[Access, ...]:
+        channels, within = self._channels
+        strides = zip(self.nest.layouts, self.nest.loops[-1].strides, within, strict=True)
+        return tuple(
+            PixelAccess(x.format, x.swapped, step // x.format.size, channels, own // x.format.size)
+            for x, step, own in strides
+        )
+
+    def _shared_input(self) -> None:
+        return None
+
+    def _tile(self, periodic: int | None) -> int:
+        return max(super()._tile(None) // next_power_of_two(self._channels.extent), 1)
 
 
 def bind_map(

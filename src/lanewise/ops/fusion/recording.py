@@ -22,6 +22,7 @@ from lanewise.kernels.planner.joining import pipeline_of
 from lanewise.kernels.planner.pipeline import Pipeline
 from lanewise.ops.declaration import Declaration, FlatCall, PerCallArguments, argument_names
 from lanewise.ops.dispatch import CACHED_CALLS, TRACE
+from lanewise.ops.fusion import functions  # noqa: F401  It fills the tracer's tables.
 from lanewise.ops.fusion.results import form_of
 from lanewise.ops.fusion.scope import (
     Guards,
@@ -60,9 +61,11 @@ class RunMode(enum.IntEnum):
 
     TRACING_TABLES = 0
     """In a `Scope`, where every array is a tracer."""
-    READING_TABLES = 1
+    REPLACING_TYPES = 1
+    """The same, with stand-ins for scalar types and ufuncs too, as `np.float32(x)` needs."""
+    READING_TABLES = 2
     """The same, but Python can read the small arrays that are not arguments."""
-    REAL = 2
+    REAL = 3
     """On its real variables and objects. Only the arguments that are arrays are tracers."""
 
 
@@ -191,9 +194,8 @@ def record(
     # A run has a context of its own, so that no Ctrl-C can leave `TRACE` set.
     refusal = None
     for mode in list(RunMode)[first_mode : RunMode.REAL]:
-        scope = Scope(
-            RunningTrace(defers_draws=True), len(given), mode is RunMode.READING_TABLES, opened
-        )
+        trace = RunningTrace(defers_draws=True, reads_tables=mode is RunMode.READING_TABLES)
+        scope = Scope(trace, len(given), mode is not RunMode.TRACING_TABLES, opened)
         arrays = _traced_arguments(scope, labels, given)
         try:
             values = [
@@ -207,7 +209,10 @@ def record(
             if opened:
                 raise OutOfScope from None
             refusal = None if scope.has_left else scope.trace.refusal
-            has_tables = len(scope.sources) > len(arrays) or mode is RunMode.READING_TABLES
+            if refusal and mode is RunMode.TRACING_TABLES and not scope.has_stored_a_tracer:
+                continue
+            has_tables = len(scope.sources) > len(arrays) or trace.has_made_an_array
+            has_tables |= trace.reads_tables
             if refusal and (scope.has_stored_a_tracer or not has_tables):
                 raise refusal from None
             if scope.has_left or not has_tables:

@@ -33,8 +33,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from lanewise.ops.dispatch import TRACE
-from lanewise.ops.fusion.trace import Trace
-from lanewise.ops.fusion.tracer import REPLACEMENTS, Tracer, refuse, value_of
+from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, Trace
+from lanewise.ops.fusion.tracer import REPLACEMENTS, TYPE_REPLACEMENTS, Tracer, refuse, value_of
 from lanewise.ops.noise import is_fresh
 from lanewise.ops.open_numbers import OpenNumber
 from lanewise.ops.registry import is_fused, operator_of
@@ -43,7 +43,6 @@ from lanewise.runtime.libraries import is_array, package_of
 Match = Callable[[tuple[Any, ...]], tuple[tuple[Any, ...], tuple[int, ...]] | None]
 """Takes a call's arguments, and gives the trace's inputs and words, or None if a guard fails."""
 
-MOST_TABLE_BYTES = 4096
 _MOST_ITEMS, _MOST_GUARDS = 1024, 10_000
 _MISSING = object()
 
@@ -126,16 +125,17 @@ class Scope:
     """One run's stand-ins. Each value comes with `source`, the name that it has in the guards."""
 
     def __init__(
-        self, trace: Trace, arguments: int, reads_tables: bool, opened: Collection[str]
+        self, trace: Trace, arguments: int, replaces_types: bool, opened: Collection[str]
     ) -> None:
-        """With `reads_tables`, a small array is not a tracer, so Python can use its values.
+        """With `replaces_types`, the function is given the `TYPE_REPLACEMENTS` too.
 
         `opened` has the names of the numbers for which the function is given an `OpenNumber`.
         """
         self._opened = opened
         self.numbers: dict[str, Any] = {}
         """The numbers that it has read, by name."""
-        self.trace, self.guards, self._reads_tables = trace, Guards(arguments), reads_tables
+        self.trace, self.guards, self._replaces_types = trace, Guards(arguments), replaces_types
+        self._has_replaced_a_type = False
         self.sources: dict[int, str] = {}
         """The source of each input of the trace that a later call supplies anew."""
         self.effects: list[Callable[[], Any]] = []
@@ -160,6 +160,8 @@ class Scope:
         if self.has_left or not all(is_unchanged() for is_unchanged in self._is_unchanged):
             self.leave()
         if self.compares_identities:
+            if self._has_replaced_a_type:
+                self.leave()
             ids = [f"id({source})" for _, source, _ in self._known.values()]
             self.guards.require(f"len({{{', '.join(ids)}}}) == {len(ids)}")
 
@@ -186,7 +188,7 @@ class Scope:
         if own or is_constant(value):
             expected = guards.constant(value)
             guards.require(f"{source} is {expected} or same({source}, {expected})")
-            return own or (REPLACEMENTS.get(value, value) if callable(value) else value)
+            return own or (self._replacement(value) if callable(value) else value)
         if id(value) in self._known:
             return self._met_again(value, source)
         if is_plain_array(value) and (array := self._array(value, source, name)) is not None:
@@ -203,6 +205,12 @@ class Scope:
             return self._container(value, source, name)
         return self._remember(value, source, StandIn(_Real(self, value, source, name)))
 
+    def _replacement(self, function: Any) -> Any:
+        if self._replaces_types and function in TYPE_REPLACEMENTS:
+            self._has_replaced_a_type = True
+            return TYPE_REPLACEMENTS[function]
+        return REPLACEMENTS.get(function, function)
+
     def _remember(self, value: Any, source: str, stand_in: Any) -> Any:
         self._known[id(value)] = value, source, stand_in
         return stand_in
@@ -215,7 +223,7 @@ class Scope:
     def _array(self, array: Any, source: str, name: str) -> Any:
         """A tracer, or a copy of a small table, or None for an array that no kernel takes."""
         is_small = type(array) is np.ndarray and array.nbytes <= MOST_TABLE_BYTES
-        if self._reads_tables and is_small and not array.dtype.hasobject:
+        if self.trace.reads_tables and is_small and not array.dtype.hasobject:
             copy, contents = array.copy("K"), array.tobytes()
             self.reads_state = True
             self.require_kind(array, source)

@@ -31,6 +31,7 @@ from lanewise.runtime.libraries.numpy import is_swapped
 from lanewise.runtime.spec import Spec, layout_of
 
 CACHED_STEPS = 1 << 15
+MOST_TABLE_BYTES = 4096
 _LIBRARIES = "lanewise", "numpy"
 
 
@@ -53,7 +54,10 @@ def user_line() -> str:
 
 
 class Trace:
-    def __init__(self, defers_draws: bool = False) -> None:
+    def __init__(self, defers_draws: bool = False, reads_tables: bool = False) -> None:
+        self.reads_tables = reads_tables
+        """Whether a small array that is no argument stays real, so that Python can read it."""
+        self.has_made_an_array = False
         self.arrays: list[Any] = []
         self.names: list[str] = []
         self.inputs: list[TracedValue] = []
@@ -61,6 +65,8 @@ class Trace:
         self.noise = Noise(defers_draws)
         self.refusal: Exception | None = None
         """The first error that NumPy would not have raised. It fails the call even if caught."""
+        self.depends_on_shapes = False
+        """Whether the function has read a shape, or done what would not suit another one."""
         self.float_errors = np.geterr()
         self.open_words: dict[int, tuple[OpenNumber, Format]] = {}
         self.open_inputs: dict[int, OpenNumber] = {}

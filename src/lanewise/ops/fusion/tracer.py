@@ -1,59 +1,71 @@
-"""The stand-in for an array inside a fused function."""
+"""The stand-in for an array inside a fused function, and what NumPy's functions are built from."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from lanewise.formats import format_of
+from lanewise.kernels.body import FromWord
+from lanewise.kernels.descriptions import Map
+from lanewise.kernels.indexing import IndexMap
 from lanewise.kernels.planner.graph import TracedValue
-from lanewise.kernels.ufuncs import UFUNC_NAMES
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
-from lanewise.ops.fusion.promotion import apply_ufunc, cast_value, ufunc_named
+from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
+from lanewise.ops.fusion.storage import Storage, viewed
 from lanewise.ops.fusion.trace import Trace, user_line
 from lanewise.ops.open_numbers import OpenNumber
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.libraries.numpy import dtype_of
 
-_OUTSIDE = "do that before or after the call"
-# Advice must give the same values as what it replaces.
-_INSTEAD = {
-    "sum": "write lw.reduce_sum(x, axis)",
-    **dict.fromkeys(("max", "amax"), "write lw.reduce_max(x, axis)"),
-    **dict.fromkeys(("min", "amin"), "write lw.reduce_min(x, axis)"),
-    "any": "write lw.reduce_max(x != 0, axis)",
-    "all": "write lw.reduce_min(x != 0, axis)",
-}
-# NumPy looks for these on any object, and then calls `__array__`.
-_PROBED = "__array_interface__", "__array_struct__", "__array_priority__", "__array_wrap__"
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+"""What is traced in place of each of NumPy's functions and methods. `functions` fills it."""
 REPLACEMENTS: dict[Any, Any] = {}
 """What a fused function is handed in place of functions that have no hook for a tracer."""
+TYPE_REPLACEMENTS: dict[Any, Any] = {}
+"""The same for scalar types and ufuncs. `is` can tell these apart, so they are a second resort."""
+
+_OUTSIDE = "do that before or after the call"
+# NumPy looks for these on any object, and then calls `__array__`.
+_PROBED = "__array_interface__", "__array_struct__", "__array_priority__", "__array_wrap__"
+# A loop over an array is unrolled, so each row adds its calls to the trace.
+_MOST_ROWS = 1024
+
+
+def implements(*functions: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(functions, function))
+        return function
+
+    return register
 
 
 def refuse(what: str, instead: str = _OUTSIDE) -> NoReturn:
     """Raises a `TypeError` at the user's line. The call fails even if the function catches it."""
-    error, trace = (
-        TypeError(f"{user_line()}: a fused function cannot {what}; {instead}"),
-        TRACE.get(),
-    )
-    raise error if trace is None else trace.refused(error)
+    error = TypeError(f"{user_line()}: a fused function cannot {what}; {instead}")
+    raise error if (trace := TRACE.get()) is None else trace.refused(error)
 
 
 def _operators(name: str) -> tuple[Callable[..., Tracer], ...]:
     """The methods behind `a + b`, `b + a` and `a += b`, for one ufunc."""
 
     def forward(self: Tracer, other: Any) -> Tracer:
-        return _apply(name, self, other)
+        return apply(name, self, other)
 
     def reflected(self: Tracer, other: Any) -> Tracer:
-        return _apply(name, other, self)
+        return apply(name, other, self)
 
     def in_place(self: Tracer, other: Any) -> Tracer:
-        return self._update(_apply(name, self, other))
+        result = apply(name, self, other)
+        return result if self.is_scalar else self.update(result)  # Scalars do not change.
 
     return forward, reflected, in_place
 
@@ -62,17 +74,37 @@ def _refusing(what: str, instead: str = _OUTSIDE) -> Callable[..., NoReturn]:
     return lambda *_, **__: refuse(what, instead)
 
 
+class Selection(NamedTuple):
+    """What `x[mask]` picks. Its length depends on values, so the tracer keeps the whole of `x`."""
+
+    mask: TracedValue
+    first_axis: int
+
+    @property
+    def axes(self) -> range:
+        return range(self.first_axis, self.first_axis + len(self.mask.layout.shape))
+
+    def spread(self, rank: int) -> Tracer:
+        """The mask, with its axes in their places among that many."""
+        own = self.mask.layout.shape
+        shape = (1,) * self.first_axis + own + (1,) * (rank - self.axes.stop)
+        return made(viewed(self.mask, IndexMap.placing(own, self.axes, shape)))
+
+
 class Tracer:
     """It has an array's shape and type, but no values."""
 
-    __slots__ = "is_scalar", "trace", "value"
+    __slots__ = "index_map", "is_scalar", "is_writable", "selection", "storage", "trace"
 
-    def __init__(self, trace: Trace, value: TracedValue, is_scalar: bool = False) -> None:
+    def __init__(self, trace: Trace, value: TracedValue | Storage, is_scalar: bool = False) -> None:
         """`is_scalar` says that NumPy would hold a scalar here, and not an array with no axes."""
-        self.trace, self.value, self.is_scalar = trace, value, is_scalar
+        self.trace, self.is_scalar, self.is_writable = trace, is_scalar, True
+        self.storage = value if isinstance(value, Storage) else Storage(value, value.call is None)
+        self.index_map: IndexMap | None = None
+        self.selection: Selection | None = None
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of shape {self.shape}>"
+        return f"<traced {self.dtype} array of shape {self.extents}>"
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -80,46 +112,122 @@ class Tracer:
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
+    def value(self) -> TracedValue:
+        """What it holds now. That of a selection has the elements that were left out, too."""
+        if self.trace is not (trace := TRACE.get()):
+            problem = "a fused function cannot use a traced array outside the call that made it"
+            problem += ", or on another thread; return it as a result"
+            error = self.trace.refused(TypeError(f"{user_line()}: {problem}"))
+            raise error if trace is None else trace.refused(error)
+        if self.storage.is_stale:
+            what = (
+                "read an array after writing to a reshaped form of it, which may share its memory"
+            )
+            refuse(what, "write to a .copy(), or reshape after the write")
+        return self.storage.read(self.index_map)
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """The shape of `value`, for code that would work on any other in the same way."""
+        return self.storage.layout.shape if self.index_map is None else self.index_map.shape
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.value.layout.shape
+        self.require_whole()
+        self.trace.depends_on_shapes = True
+        return self.extents
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.extents) - (len(self.selection.axes) - 1 if self.selection else 0)
 
     @property
     def size(self) -> int:
-        return self.value.layout.size
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return dtype_of(self.value.layout)
+        return dtype_of(self.storage.layout)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
 
     def __len__(self) -> int:
         return len(np.broadcast_to(0, self.shape))
 
-    def astype(self, dtype: Any, order: str = "K", *, copy: bool = True, **others: Any) -> Tracer:
+    def require_whole(self) -> None:
+        if self.selection is not None:
+            refuse(
+                "use x[mask] like this, since its length depends on the values",
+                "it can be computed with, reduced, and assigned to y[mask]",
+            )
+
+    def through(self, view: IndexMap, is_writable: bool = True) -> Tracer:
+        """A view of it, which shares its storage."""
+        result = Tracer(self.trace, self.storage)
+        result.index_map = view if self.index_map is None else self.index_map.then(view)
+        result.is_writable = is_writable and self.is_writable
+        return result
+
+    def holding(self, value: TracedValue) -> Tracer:
+        """A new array that is a scalar or a selection if this one is."""
+        result = Tracer(self.trace, Storage(value), self.is_scalar)
+        result.selection = self.selection
+        return result
+
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Tracer:
         """`order` changes no value, so it is ignored."""
-        if others:
-            refuse(f"give astype {', '.join(others)}=", "write x.astype(dtype)")
         try:
-            if not copy and format_of(dtype).dtype == self.dtype:
-                return self
-            return Tracer(self.trace, cast_value(value_of(self.trace, self), dtype), self.is_scalar)
+            format_of(dtype)
         except (TypeError, ValueError) as error:
             raise self.trace.refused(error) from None
+        if np.empty(0, self.dtype).astype(dtype, casting=casting).dtype != self.dtype:
+            return self.holding(cast_value(self.value, dtype))
+        return self.copy() if copy else self
 
-    def copy(self, order: str = "C") -> Tracer:
-        return self.astype(self.dtype)
+    def copy(self, order: Any = "C") -> Tracer:
+        return self.holding(self.value)
 
-    def __copy__(self) -> Tracer:
-        return self.copy()
+    __copy__ = __deepcopy__ = copy
 
-    def __deepcopy__(self, memo: Any) -> Tracer:
-        return self.copy()
+    def update(self, result: Tracer, casting: Any = "same_kind") -> Tracer:
+        """Stores a ufunc's result. The array keeps its type, and changes under all its names."""
+        if not np.can_cast(result.dtype, self.dtype, casting):
+            refuse(f"store {result.dtype} in an array of {self.dtype}", "write y = y + x")
+        if np.broadcast_shapes(result.extents, self.extents) != self.extents:
+            raise ValueError(f"a result of shape {result.extents} does not fit in {self.extents}")
+        if result.selection is not None and self.selection is None:
+            result.require_whole()
+        self.write(result)
+        return self
 
-    def clip(self, min: Any = None, max: Any = None, **others: Any) -> Tracer:
-        return _clip(self, min, max, **others)
+    def write(self, values: Tracer) -> None:
+        """Replaces every element. The values broadcast, and are cast as by `astype`."""
+        if self.storage.is_given:
+            refuse(
+                "change an argument or a captured array in place",
+                "change a .copy() of it, return that, and pass the array as out= in the call",
+            )
+        if not self.is_writable:
+            raise ValueError("assignment destination is read-only")
+        self.value  # noqa: B018  It refuses an array that may not be used.
+        value, own = values.astype(self.dtype, copy=False).value, values.extents
+        places = range(len(self.extents) - len(own), len(self.extents))
+        self.storage.write(
+            self.index_map, viewed(value, IndexMap.placing(own, places, self.extents))
+        )
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -140,9 +248,9 @@ class Tracer:
 
     def __pow__(self, exponent: Any) -> Tracer:
         if self.dtype.kind == "b" and type(exponent) is int and exponent == 2:
-            return _apply("square", self)  # So NumPy reads it, and that has a narrower type.
+            return apply("square", self)  # So NumPy reads it, and that has a narrower type.
         if self.dtype == np.float16 and type(exponent) is float:
-            return _apply("power_by_number", self, exponent)  # Here only `**` takes shortcuts.
+            return apply("power_by_number", self, exponent)  # Here only `**` takes shortcuts.
         return self._power(exponent)
 
     def __divmod__(self, other: Any) -> tuple[Tracer, Tracer]:
@@ -152,49 +260,51 @@ class Tracer:
         return other // self, other % self
 
     def __neg__(self) -> Tracer:
-        return _apply("negative", self)
+        return apply("negative", self)
 
     def __pos__(self) -> Tracer:
-        return _apply("positive", self)
+        return apply("positive", self)
 
     def __abs__(self) -> Tracer:
-        return _apply("absolute", self)
+        return apply("absolute", self)
 
     def __invert__(self) -> Tracer:
-        return _apply("invert", self)
+        return apply("invert", self)
+
+    def __getitem__(self, key: Any) -> Any:
+        return FUNCTIONS[operator.getitem](self, key)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        FUNCTIONS[operator.setitem](self, key, values)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        name = ufunc.__name__
-        if method != "__call__":
-            refuse(f"call np.{name}.{method}", "use lw.reduce_sum, lw.reduce_max or lw.reduce_min")
-        if "out" in options:
-            refuse(f"write the result of np.{name} into an array", "write y = y + x, for example")
-        if options:
-            refuse(f"give np.{name} {', '.join(options)}=", "use astype or np.where")
-        if name == "divmod":
-            return _apply("floor_divide", *operands), _apply("remainder", *operands)
-        if name not in UFUNC_NAMES:
-            refuse(f"call np.{name}", _INSTEAD.get(name, _OUTSIDE))
-        if ufunc is not ufunc_named(name):
-            refuse(f"call another library's {name}")
-        return _apply(name, *operands)
+        if (function := FUNCTIONS.get(getattr(np.ufunc, method))) is None:
+            refuse(f"call np.{ufunc.__name__}.{method}")
+        return function(ufunc, *operands, **options)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:
-        name = function.__name__
-        if name not in _FUNCTIONS:
-            refuse(f"call np.{name}", _INSTEAD.get(name, _OUTSIDE))
-        return _FUNCTIONS[name](*arguments, **keywords)
+        if function not in FUNCTIONS:
+            refuse(f"call {function.__module__.replace('numpy', 'np')}.{function.__name__}")
+        return FUNCTIONS[function](*arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
         if name in _PROBED or not hasattr(np.ndarray, name):
             raise AttributeError(f"a fused function sees NumPy arrays, which have no {name!r}")
-        refuse(f"use an array's .{name}", _INSTEAD.get(name, _OUTSIDE))
+        member = getattr(np.ndarray, name)
+        if name.startswith("__") or member not in FUNCTIONS:
+            refuse(f"use an array's .{name}")
+        return partial(FUNCTIONS[member], self) if callable(member) else FUNCTIONS[member](self)
 
     def __iter__(self) -> Iterator[Tracer]:
-        if not self.shape:
+        if not self.ndim:
             raise TypeError("iteration over a 0-d array")
-        # `np.iterable` asks only for the iterator.
-        return iter(_refusing("loop over an array", "work on the whole array at once"), None)
+        return self._rows()
+
+    def _rows(self) -> Iterator[Tracer]:
+        """It is a generator because `np.iterable` asks only for the iterator."""
+        if len(self) > _MOST_ROWS:
+            refuse(f"loop over more than {_MOST_ROWS} rows", "work on the whole array at once")
+        yield from map(self.__getitem__, range(len(self)))
 
     def __hash__(self) -> int:
         if not self.is_scalar:
@@ -208,98 +318,120 @@ class Tracer:
         "branch on an array, as `if`, `and`, `or`, `not`, `max` and `min` do",
         "write np.where(condition, a, b), & and |, or np.maximum",
     )
-    __getitem__ = _refusing(
-        "index an array", "pass the slice as an argument, or select with np.where"
-    )
-    __setitem__ = _refusing("assign to part of an array", "write y = np.where(mask, value, y)")
     __contains__ = _refusing("search an array")
     __float__ = __int__ = __index__ = __complex__ = _refusing(
         "turn an array into a number, as the math module does", "use NumPy's function of that name"
     )
     __round__ = __trunc__ = _refusing("round an array to a Python number")
-    __matmul__ = __rmatmul__ = _refusing("multiply matrices")
+    __matmul__ = __rmatmul__ = __imatmul__ = _refusing("multiply matrices")
     __array__ = __reduce_ex__ = _refusing("hand an array to a function that reads its values")
 
-    def _update(self, result: Tracer) -> Tracer:
-        """`x += y` keeps the type of `x`, and changes it under all its names."""
-        if self.is_scalar:
-            return result  # Scalars do not change.
-        if self.value.call is None:
-            refuse("change its argument in place", "write y = x + 1, and pass out=x in the call")
-        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            refuse(f"store {result.dtype} in an array of {self.dtype}", "write y = y + x")
-        if result.shape != self.shape:
-            raise ValueError(f"a result of shape {result.shape} does not fit in {self.shape}")
-        self.value = result.astype(self.dtype, copy=False).value
-        return self
+
+def made(value: TracedValue, is_scalar: bool = False) -> Tracer:
+    """A new array of the function's own."""
+    return Tracer(TRACE.get(), Storage(value), is_scalar)
+
+
+def traced(operand: Any) -> Tracer:
+    """Anything that NumPy would take as an array."""
+    if type(operand) is Tracer:
+        return operand
+    if type(operand) in (list, tuple) and holds_a_tracer(operand):
+        stacked: Tracer = FUNCTIONS[np.stack](operand)
+        return stacked
+    trace = TRACE.get()
+    if type(operand) is not OpenNumber and isinstance(operand, float | int | np.generic):
+        return made(trace.input(np.array(operand), f"number {len(trace.arrays)}"), is_scalar=True)
+    return Tracer(trace, Storage(value_of(trace, operand), is_given=True))
+
+
+def holds_a_tracer(item: Any) -> bool:
+    return any(map(holds_a_tracer, item)) if type(item) in (list, tuple) else type(item) is Tracer
 
 
 def value_of(trace: Trace, operand: Any) -> TracedValue:
-    if type(operand) is not Tracer:
-        if is_labelled(operand):
-            refuse("capture an xarray array", "pass it as an argument of its own")
-        return trace.captured(operand)
-    if operand.trace is not trace or trace is not TRACE.get():
-        problem = "a fused function cannot use a traced array outside the call that made it"
-        error = TypeError(f"{user_line()}: {problem}, or on another thread; return it as a result")
-        operand.trace.refused(error)
-        raise error if trace is None else trace.refused(error)
-    return operand.value
+    if type(operand) is Tracer:
+        operand.require_whole()
+        return operand.value
+    if holds_a_tracer(operand):
+        return traced(operand).value
+    if is_labelled(operand):
+        refuse("capture an xarray array", "pass it as an argument of its own")
+    return trace.captured(operand)
 
 
-def _apply(name: str, *operands: Any) -> Tracer:
+def apply(name: str, *operands: Any) -> Tracer:
+    """A ufunc, `where` or `clip`."""
     trace = TRACE.get()
-    values = []
+    values: list[Any] = []
     for operand in operands:
         kind = type(operand)
         if kind is float or kind is int or kind is OpenNumber:
             values.append(operand)
-        elif kind is not Tracer and isinstance(operand, bool | complex | np.generic):
+        elif kind is Tracer:
+            values.append(operand.value)
+        elif isinstance(operand, bool | complex | np.generic):
             values.append(np.asarray(operand)[()])
         else:
             values.append(value_of(trace, operand))
     if (handling := np.geterr()) != trace.float_errors and "raise" in handling.values():
         refuse("raise floating-point errors", "test the result with np.isfinite")
+    selection = shared_selection(operands)
     try:
-        result = apply_ufunc(trace, name, values)
+        value = apply_ufunc(trace, name, values)
     except TypeError as error:
         raise trace.refused(error) from None  # NumPy has types that the kernels lack.
-    return Tracer(trace, result, is_scalar=name != "where" and not result.layout.shape)
+    result = made(value, is_scalar=name != "where" and not value.layout.shape)
+    result.selection = selection
+    return result
 
 
-def _where(condition: Any, *choices: Any) -> Tracer:
-    if len(choices) != 2:
-        refuse("list the places where a condition holds", "write np.where(condition, a, b)")
-    return _apply("where", condition, *choices)
+def shared_selection(operands: Sequence[Any]) -> Selection | None:
+    """That of the operands, if any has one. They must pair up as the selected elements would."""
+    first = next((x for x in operands if type(x) is Tracer and x.selection is not None), None)
+    if first is None or (selection := first.selection) is None:
+        return None
+    for operand in operands:
+        if type(operand) is Tracer and operand.selection is not None:
+            theirs, are_alike = operand.selection, len(operand.extents) == len(first.extents)
+            pairs = (
+                are_alike
+                and theirs.axes == selection.axes
+                and _is_same(selection.mask, theirs.mask)
+            )
+        else:
+            rank = 0 if type(operand) is OpenNumber else np.ndim(operand)
+            pairs = rank <= len(first.extents) - selection.axes.stop
+        if not pairs:
+            first.require_whole()
+    return selection
 
 
-def _clip(
-    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, **others: Any
-) -> Tracer:
-    if others := {name: value for name, value in others.items() if value is not None}:
-        refuse(f"give np.clip {', '.join(others)}=", "write y = np.clip(x, low, high)")
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    if type(a) in (int, float):
-        a = np.asarray(a)[()]  # np.clip makes an array of it first, so it keeps its own type.
-    if type(a) is Tracer and a.dtype.kind in "iu":
-        # As in NumPy, a lone bound that lies beyond the type's range clips nothing.
-        limits = np.iinfo(a.dtype)
-        if high is None and type(low) is int:
-            low = low if low > limits.min else limits.min
-        if low is None and type(high) is int:
-            high = high if high < limits.max else limits.max
-    if low is None:
-        return _apply("positive", a) if high is None else _apply("minimum", a, high)
-    return _apply("maximum", a, low) if high is None else _apply("clip", a, low, high)
+def _is_same(first: TracedValue, second: TracedValue) -> bool:
+    """Whether two values are computed alike, as those of `x > 0` are when that is written twice."""
+    trace, pending, seen = TRACE.get(), [(first, second)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b or pair in seen:
+            continue
+        if a.call is None or b.call is None or a.number != b.number:
+            return False
+        one, other = (
+            (_with_words(trace, call.description), call.first_word) for call in (a.call, b.call)
+        )
+        if one != other:
+            return False
+        seen.add(pair)
+        pending += zip(a.call.operands, b.call.operands, strict=True)
+    return True
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "where": _where,
-    "clip": _clip,
-    "astype": Tracer.astype,
-    "shape": lambda a: a.shape,
-    "ndim": lambda a: a.ndim,
-}
+def _with_words(trace: Trace, work: Any) -> Any:
+    """A number as its type and value, and other work as it is."""
+    if not (isinstance(work, Map) and isinstance(work.body, FromWord)):
+        return work
+    place = work.parameters[0].number  # type: ignore[union-attr]
+    return work.body, trace.words[place], id(trace.open_words.get(place, [None])[0])
 
 
 def call(

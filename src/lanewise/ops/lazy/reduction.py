@@ -142,7 +142,7 @@ class Tallying(Description):
     def footprint(self, *inputs: Layout) -> Footprint:
         return Footprint.indivisible(inputs, self.outputs(*inputs))
 
-    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[None]:
+    def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         whole, shape = self.whole, broadcast_shape([x.layout for x in inputs])[:-1]
         operands = [
             Operand(at, layout.transposed(range(len(shape))).broadcast(shape))

@@ -1,0 +1,73 @@
+"""The memory of a traced array. A write gives it a new value, which all its views then see."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from lanewise.kernels.indexing import IndexMap
+from lanewise.kernels.planner.graph import Assembled, TracedValue, Viewed
+from lanewise.ops.fusion.trace import CACHED_STEPS, traced_call
+
+# A write is compared with this many earlier ones, so that a loop of writes takes linear time.
+_MOST_PIECES = 256
+
+
+class Storage:
+    """It holds a background, and pieces that were written over that and do not meet.
+
+    A read of one piece, or of the background alone, then needs none of the others. So a loop that
+    fills `y[i]` from `y[i - 1]` never copies `y`.
+    """
+
+    def __init__(self, value: TracedValue, is_given: bool = False) -> None:
+        self.layout = value.layout
+        self.is_given = is_given
+        """Whether it is, or may be, an array that the caller owns."""
+        self.twins = [self]
+        """Those that NumPy may keep in the same memory, depending on strides, as after `ravel`."""
+        self.is_stale = False
+        """Whether a twin has been written, so that what NumPy would read here is unknown."""
+        self._background, self._pieces = value, dict[IndexMap, TracedValue]()
+
+    def twin(self, value: TracedValue) -> Storage:
+        twin = Storage(value, self.is_given)
+        twin.twins = self.twins
+        self.twins.append(twin)
+        return twin
+
+    def read(self, view: IndexMap | None) -> TracedValue:
+        if view in self._pieces:
+            return self._pieces[view]
+        if self._pieces and (view is None or any(map(view.meets, self._pieces))):
+            self._settle()
+        return self._background if view is None else viewed(self._background, view)
+
+    def write(self, view: IndexMap | None, value: TracedValue) -> None:
+        """The value has the view's shape and the storage's type."""
+        for twin in self.twins:
+            twin.is_stale = twin is not self
+        if view is None or view.is_whole:
+            self._background, self._pieces = value, {}
+        elif value.layout.size and value is not self._pieces.get(view):
+            self._pieces.pop(view, None)
+            if len(self._pieces) == _MOST_PIECES or any(map(view.meets, self._pieces)):
+                self._settle()
+            self._pieces[view] = value
+
+    def _settle(self) -> None:
+        pieces = self._pieces
+        covered = sum(math.prod(view.shape) for view in pieces) == self.layout.size
+        if not covered:
+            pieces = {IndexMap.whole(self.layout.shape): self._background} | pieces
+        self._background, self._pieces = assembled(pieces, has_background=not covered), {}
+
+
+@lru_cache(maxsize=CACHED_STEPS)
+def viewed(value: TracedValue, view: IndexMap) -> TracedValue:
+    return value if view.is_whole else traced_call("a view", Viewed(view), (value,)).results[0]
+
+
+def assembled(pieces: dict[IndexMap, TracedValue], has_background: bool = False) -> TracedValue:
+    work = Assembled(tuple(pieces), has_background)
+    return traced_call("an assignment", work, tuple(pieces.values())).results[0]
