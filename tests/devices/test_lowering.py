@@ -194,5 +194,5 @@ def test_a_fault_in_the_spirv_back_end_is_an_exception():
         "define spir_kernel void @wide(ptr addrspace(1) %p, ptr addrspace(1) %q) {\n"
         "%x = load i1000, ptr addrspace(1) %p\nstore i1000 %x, ptr addrspace(1) %q\nret void }"
     )
-    with pytest.raises(RuntimeError, match="could not make SPIR-V"):
+    with pytest.raises(RuntimeError, match="made no code for sycl"):
         TARGETS["sycl"].binary(module)

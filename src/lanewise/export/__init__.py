@@ -15,6 +15,7 @@ from lanewise.export.function import MAX_ELEMENTS, MAX_ELEMENTS_32_BIT, CFunctio
 from lanewise.export.fused import fused_functions
 from lanewise.export.header import header
 from lanewise.export.recipe import Recipe, fixable_options, summary
+from lanewise.export.stack import stack_needs
 from lanewise.export.windows import (
     TYPICAL_EXTENT,
     global_window_functions,
@@ -100,7 +101,9 @@ def export(
                 "rename one, or export it with another --prefix"
             )
         parameters[name] = function.parameters
-    return Exported(cpu.binary(module), header(cpu, prefix, functions), parameters)
+    code, frames = cpu.binary_and_frames(module)
+    stack = stack_needs(cpu, module, frames)
+    return Exported(code, header(cpu, prefix, functions, stack), parameters)
 
 
 def _define(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lanewise.export.function import CFunction, CParameter
 from lanewise.formats import Format
@@ -17,6 +17,8 @@ _ABOUT = (
     "Arrays are dense and row-major, at any alignment. A float type that C lacks is held as its "
     "bits, and a complex number as two floats. The functions keep no state, and work in the "
     "standard floating-point mode whatever the caller's is.",
+    "Each function's _STACK_BYTES is the most stack that it takes, apart from what the C library's "
+    "and the compiler's own routines take.",
 )
 
 _TEMPLATE = """\
@@ -40,7 +42,10 @@ extern "C" {{
 """
 
 
-def header(target: CpuTarget, prefix: str, functions: Sequence[CFunction]) -> str:
+def header(
+    target: CpuTarget, prefix: str, functions: Sequence[CFunction], stack: Mapping[str, int]
+) -> str:
+    """`stack` has the bytes that each function needs, by its name in C."""
     features = "".join(f", {feature}" for feature in target.features)
     if isinstance(target, EmbeddedTarget):
         features += f"; for C that is compiled with {target.abi}"
@@ -48,13 +53,15 @@ def header(target: CpuTarget, prefix: str, functions: Sequence[CFunction]) -> st
     return _TEMPLATE.format(
         about=_comment(*(paragraph.format(**facts) for paragraph in _ABOUT)),
         guard=f"{prefix}_EXPORTED_H",
-        declarations="\n\n".join(_declaration(prefix, function) for function in functions),
+        declarations="\n\n".join(_declaration(prefix, function, stack) for function in functions),
     )
 
 
-def _declaration(prefix: str, function: CFunction) -> str:
+def _declaration(prefix: str, function: CFunction, stack: Mapping[str, int]) -> str:
     parameters = ", ".join(map(_parameter, function.parameters))
-    return f"{_comment(function.description)}\nint {prefix}_{function.name}({parameters});"
+    name = f"{prefix}_{function.name}"
+    lines = _comment(function.description), f"int {name}({parameters});"
+    return "\n".join([*lines, f"#define {name}_STACK_BYTES {stack[name]}"])
 
 
 def _parameter(parameter: CParameter) -> str:

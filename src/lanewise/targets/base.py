@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import re
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -21,7 +24,7 @@ from lanewise.targets.grid import Grid
 from lanewise.targets.tuning import Tuning
 
 Parameters = Sequence[Type | type[Pointer]]
-Form = Literal["ir", "assembly", "object"]
+Form = Literal["ir", "assembly", "object", "frames"]
 
 # Everything besides the IR and the target's own fields that decides what code LLVM makes. This
 # package's source stands for the passes and options, so that no edit can leave an entry stale.
@@ -52,10 +55,17 @@ class Target(Dialect):
         """LLVM's description of the processor. Use it only inside a `shielded` function."""
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(**self.machine_options())
+
+    def machine_options(self) -> dict[str, Any]:
         features = ",".join(f"+{feature}" for feature in self.features)
-        return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=features, opt=2, reloc="pic", codemodel="small"
-        )
+        return {
+            "cpu": self.cpu,
+            "features": features,
+            "opt": 2,
+            "reloc": "pic",
+            "codemodel": "small",
+        }
 
     def optimised_ir(self, module: Module) -> str:
         return self.compiled(module, "ir").decode()
@@ -66,6 +76,12 @@ class Target(Dialect):
     def binary(self, module: Module) -> bytes:
         """The code in the form that the target loads."""
         return self.compiled(module, "object")
+
+    def binary_and_frames(self, module: Module) -> tuple[bytes, dict[str, int]]:
+        """An object file, and the bytes of stack of each function in it that takes any."""
+        report, _, code = self.compiled(module, "frames").partition(b"\0")
+        frames = re.findall(r"stack frame size \((\d+)\).* function '(.*)'", report.decode())
+        return code, {name: int(size) for size, name in frames}
 
     @shielded
     def compiled(self, module: Module, form: Form) -> bytes:
@@ -79,6 +95,11 @@ class Target(Dialect):
 
     def emit(self, ir: str, form: Form, passes: Passes) -> bytes:
         """Runs LLVM. Only `compiled` calls it."""
+        if form == "frames":
+            # LLVM tells a frame's size only in a warning, which it prints to its standard error.
+            warned = ir.replace(" nounwind", ' "warn-stack-size"="0" nounwind')
+            code, report = self.emit_in_child(Target.emit(self, warned, "ir", passes), "object")
+            return report + b"\0" + code
         layout = f'target datalayout = "{self.machine.target_data}"\n'
         # Each module gets its own context, because a context never frees its constants and types.
         with llvm.create_context() as context, llvm.parse_assembly(layout + ir, context) as parsed:
@@ -87,6 +108,23 @@ class Target(Dialect):
             if form == "object":
                 return bytes(self.machine.emit_object(parsed))
             return str(parsed if form == "ir" else self.machine.emit_assembly(parsed)).encode()
+
+    def emit_in_child(self, optimised: bytes, form: Form, **options: Any) -> tuple[bytes, bytes]:
+        """Runs the back end in a new process. Gives the code, and what LLVM printed."""
+        import json
+        import subprocess  # It is slow to import, and a call on a CPU does not need it.
+
+        script = os.path.join(os.path.dirname(__file__), "child.py")
+        child = subprocess.run(
+            [sys.executable, "-SP", script, form, json.dumps(self.machine_options() | options)],
+            input=optimised,
+            env=os.environ | {"PYTHONPATH": os.path.dirname(llvmlite.__path__[0])},
+            capture_output=True,
+        )
+        if child.returncode:
+            said = child.stderr.decode(errors="replace").strip()
+            raise RuntimeError(f"LLVM made no code for {self} (status {child.returncode}): {said}")
+        return child.stdout, child.stderr
 
     def optimise(self, parsed: Any, passes: Passes) -> None:
         """Runs LLVM's passes. The schedules choose widths and unrolling, so LLVM does not."""

@@ -8,10 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
-
-import llvmlite.binding as llvm
 
 from lanewise.lang import U32, Lanes, constant, when
 from lanewise.lang.calls import call
@@ -60,18 +57,9 @@ class EmbeddedTarget(CpuTarget):
     def unavailable(self) -> str:
         return "code is only exported for it"
 
-    @cached_property
-    def machine(self) -> Any:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu,
-            features=",".join(f"+{feature}" for feature in self.features),
-            opt=2,
-            reloc=self.relocation,
-            codemodel="default",
-            abiname=self.llvm_abi,
-        )
+    def machine_options(self) -> dict[str, Any]:
+        own = {"reloc": self.relocation, "codemodel": "default", "abiname": self.llvm_abi}
+        return super().machine_options() | own
 
     def for_floats(self) -> Self:
         """The target of a function that has floats, which must keep off a unit that flushes."""

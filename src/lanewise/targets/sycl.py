@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
 from lanewise.lang import I32, I64, Module, Pointer, Type, constant
@@ -50,22 +47,8 @@ class SyclTarget(Target):
         that happens to be allocated there gets the old labels, and the module is invalid.
         """
         optimised = super().emit(ir, "ir", passes)
-        if form == "ir":
-            return optimised
-
-        import subprocess  # It is slow to import, and no other target needs it.
-
-        script = os.path.join(os.path.dirname(__file__), "spirv_child.py")
-        child = subprocess.run(
-            [sys.executable, "-SP", script, form],
-            input=optimised,
-            env=os.environ | {"PYTHONPATH": os.path.dirname(llvmlite.__path__[0])},
-            capture_output=True,
-        )
-        if child.returncode:
-            said = child.stderr.decode(errors="replace").strip()
-            raise RuntimeError(f"LLVM could not make SPIR-V (status {child.returncode}): {said}")
-        return child.stdout
+        # Above level 0, loop passes invent integers such as i4, which this back end widens wrongly.
+        return optimised if form == "ir" else self.emit_in_child(optimised, form, opt=0)[0]
 
     def optimise(self, parsed: Any, passes: Passes) -> None:
         """Only passes that make no new kind of instruction. The device's driver does the rest.
