@@ -10,7 +10,7 @@ from ops.judge import assert_same
 
 import lanewise as lw
 from lanewise import reference
-from lanewise.runtime import autotune, winners
+from lanewise.runtime import autotune
 from lanewise.runtime.program import Program
 
 SHAPE = (41, 67)
@@ -20,7 +20,7 @@ SHAPE = (41, 67)
 def favouring_columns(monkeypatch, tmp_path):
     """Rows are never reduced by the "columns" variant unless timing says so."""
     monkeypatch.setenv("LANEWISE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(winners, "_found_here", {})
+    monkeypatch.setattr("lanewise.runtime.program._found_here", {})
 
     def seconds(run, wait, calls):
         run()

@@ -13,10 +13,9 @@ import numpy as np
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Map
 from lanewise.kernels.layout import Layout
-from lanewise.runtime import winners
 from lanewise.runtime.backend import backend_of
 from lanewise.runtime.libraries import library_named, module_for_device
-from lanewise.runtime.program import Program, program_for
+from lanewise.runtime.program import Program, program_for, remember_winner
 from lanewise.runtime.view import View
 
 _ROUNDS = 9
@@ -53,7 +52,7 @@ def tune(program: Program, examples: Sequence[View | None], words: Sequence[int]
                 times[config].append(_seconds(run, wait, calls))
     medians = {config: statistics.median(each[1:]) for config, each in times.items()}
     medians[schedule.choose()] /= _LEAST_GAIN
-    winners.remember(program.key, min(medians, key=medians.__getitem__))
+    remember_winner(program.key, min(medians, key=medians.__getitem__))
     program_for.cache_clear()
 
 

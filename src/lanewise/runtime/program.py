@@ -1,7 +1,8 @@
-"""A description compiled for some layouts on one target."""
+"""A description compiled for some layouts on one target, in the config that timing found fastest."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from itertools import combinations
@@ -12,13 +13,12 @@ from lanewise.kernels.descriptions import Description, Map
 from lanewise.kernels.launch import Launch
 from lanewise.kernels.layout import Address, Layout, Operand
 from lanewise.kernels.schedules import Schedule
-from lanewise.runtime import winners
 from lanewise.runtime.backend import backend_of
 from lanewise.runtime.guards import NativeCall
 from lanewise.runtime.libraries import library_of
 from lanewise.runtime.libraries.numpy import dtype_of
 from lanewise.runtime.view import View, overlaps_itself
-from lanewise.targets import CpuTarget, Target
+from lanewise.targets import CpuTarget, Target, cache
 
 CACHED_PROGRAMS = 1024
 
@@ -48,7 +48,7 @@ class Program:
         target = self._backend.target_on(target, device)
         self.description, self.inputs, self.outputs = description, inputs, outputs
         self.target, self.device, self.config = target, device, config
-        self.key = winners.key_of_call(description, inputs + outputs, target, device)
+        self.key = _tuning_key(description, inputs + outputs, target, device)
         launches = self.launches(target)
         self._executable = self._backend.build(target, device, launches, len(inputs), len(outputs))
 
@@ -66,7 +66,7 @@ class Program:
         schedule = self.schedule(target)
         if target is not self.target:
             return schedule.launches(schedule.choose())
-        self.config = self.config or winners.best_config(self.key, schedule)
+        self.config = self.config or _best_config(self.key, schedule)
         return schedule.launches(self.config)
 
     def run(
@@ -136,3 +136,28 @@ def _copier(layout: Layout, target: Target, device: str) -> Any:
     identity = Map(Cast(layout.format, layout.format), (layout.format,))
     schedule = schedule_of(identity, (layout,), (layout,), target)
     return backend_of(target).build(target, device, schedule.launches(schedule.choose()), 1, 1)
+
+
+# The cache on disk may be turned off or full, and a winner must outlast that in this process.
+_found_here: dict[str, str] = {}
+
+
+def _tuning_key(
+    description: Description, layouts: tuple[Layout, ...], target: Target, device: str
+) -> str:
+    # A body that is a plain function shows its address, which differs from process to process.
+    call = re.sub(r" at 0x[0-9a-fA-F]+", "", repr((description, layouts)))
+    return cache.key_of("config", call, target.name, backend_of(target).hardware(target, device))
+
+
+def remember_winner(key: str, config: Hashable) -> None:
+    _found_here[key] = repr(config)
+    cache.write(key, repr(config).encode())
+
+
+def _best_config(key: str, schedule: Schedule[Any]) -> Hashable:
+    """The winner if there is one and it is still legal, and otherwise the schedule's choice."""
+    name = _found_here.get(key) or (cache.read(key) or b"").decode()
+    winners = [config for config in schedule.configs() if repr(config) == name] if name else []
+    config: Hashable = winners[0] if winners else schedule.choose()
+    return config

@@ -14,7 +14,6 @@ from lanewise.runtime.backend import Backend, loaded_kernel, one_at_a_time
 from lanewise.runtime.cpu import entry, readers
 from lanewise.runtime.cpu.entry import define_entries
 from lanewise.runtime.cpu.objects import check_offsets
-from lanewise.runtime.cpu.pool import define_pool
 from lanewise.runtime.cpu.records import (
     MAX_ARGUMENTS,
     MAX_ARRAYS,
@@ -25,7 +24,7 @@ from lanewise.runtime.cpu.records import (
     LaunchRecord,
     base_and_offset,
 )
-from lanewise.runtime.cpu.threads import get_num_threads, pool_address
+from lanewise.runtime.cpu.threads import define_pool, get_num_threads, pool_address
 from lanewise.runtime.cpu.tiles import define_tile_loop, tile_table
 from lanewise.runtime.guards import ArrayGuard, Fact, NativeCall
 from lanewise.runtime.libraries.numpy import dtype_of

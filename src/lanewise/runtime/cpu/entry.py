@@ -28,7 +28,6 @@ from lanewise.lang import (
 from lanewise.lang.calls import atomic_load, call, define, function_address, leave
 from lanewise.lang.trace import current
 from lanewise.runtime.cpu import objects
-from lanewise.runtime.cpu.pool import LIMIT
 from lanewise.runtime.cpu.records import (
     DIFFERS,
     FAILED,
@@ -46,6 +45,7 @@ from lanewise.runtime.cpu.records import (
     fill_arguments,
     read_record,
 )
+from lanewise.runtime.cpu.threads import LIMIT
 
 
 class _ArraySpan(NamedTuple):
