@@ -374,6 +374,13 @@ def test_other_mistakes():
         lw.fuse(lambda x: functools.reduce(lambda y, n: y + n, range(50_000), x))(X)
 
 
+def test_a_function_may_have_many_numbers_and_arrays():
+    def function(frames):
+        return functools.reduce(lambda y, n: y + n, range(600), sum(frames))
+
+    assert_fuses(function, [X + n for n in range(100)])
+
+
 def test_importing_lanewise_does_not_load_the_tracer():
     script = "import lanewise, sys; assert 'lanewise.ops.fusion' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

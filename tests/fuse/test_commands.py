@@ -98,3 +98,11 @@ def test_any_other_export_needs_a_shape(tmp_path, capsys):
     x, y, workspace = dark[:3, :70].copy(), np.empty((3, 70), "float32"), np.empty(4096, "uint8")
     assert function(x.ctypes, y.ctypes, workspace.ctypes) == 0
     assert_same(centred(x), y)
+
+
+def test_an_export_cannot_keep_unseeded_noise(tmp_path, capsys):
+    source = tmp_path / "unseeded.py"
+    source.write_text("import lanewise as lw\n@lw.fuse\ndef noisy(x): return lw.normal(x)\n")
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", f"{source}:noisy", "--target", *DEFAULT_TARGET, "-o", str(tmp_path)])
+    assert "same noise for ever" in capsys.readouterr().err

@@ -219,3 +219,10 @@ def test_a_new_result_is_not_laid_out_like_an_earlier_out(out):
 
 def test_an_operator_is_not_annotated_as_returning_its_description():
     assert lw.cast.__annotations__["return"] is typing.Any
+
+
+def test_a_list_of_integers_is_never_rounded():
+    assert lw.cast([[2**63 + 1, 1]], "uint64").tolist() == [[2**63 + 1, 1]]
+    assert lw.cast([2.0**63, 1], "float32").tolist() == [2.0**63, 1]
+    with pytest.raises(ValueError, match="x holds integers"):
+        lw.cast([2**63 + 1, -1], "uint64")

@@ -120,3 +120,11 @@ def test_an_option_that_is_a_tensor_is_read_at_every_call():
     for value in (2, 2, 2, 3, 3, 3, 2):
         size.fill_(value)
         assert lw.max_pool(x, size).shape == (1, 1, 6 // value, 6 // value)
+
+
+def test_an_option_that_needs_a_gradient_is_refused():
+    x, top = torch.ones(3), torch.tensor(0.5, requires_grad=True)
+    for call in lambda: lw.prelu(x, 0.1, max=top), lambda: lw.reduce_max(x, initial=[top]):
+        with pytest.raises(ValueError, match=r"(max|initial) requires gradients"):
+            call()
+    assert lw.prelu(x, 0.1, max=top.detach()).tolist() == [0.5] * 3

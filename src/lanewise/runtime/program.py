@@ -1,4 +1,4 @@
-"""A description compiled for some layouts on one target, in the config that timing found fastest."""
+"""A description compiled for some layouts on one target, in the fastest config that is known."""
 
 from __future__ import annotations
 

@@ -26,15 +26,13 @@ from lanewise.lang import (
     when,
 )
 from lanewise.lang.calls import atomic_load, call, define, function_address, leave
-from lanewise.lang.trace import current
+from lanewise.lang.trace import assign, current
 from lanewise.runtime.cpu import objects
 from lanewise.runtime.cpu.records import (
     DIFFERS,
     FAILED,
     FIRST_ARRAY_BASE,
     MAX_ARGUMENTS,
-    MAX_ARRAYS,
-    MAX_BASES,
     OWN_BASE,
     SCRATCH_BASE,
     STATUS_BASE,
@@ -79,7 +77,7 @@ def define_entries(module: Module) -> None:
 
 def _with_addresses(owner: Pointer, passed: Pointer, count: Lanes) -> None:
     """`(*addresses, *words)` gives None once done, or else a status that is not 0."""
-    program, bases = _item(owner, 0) + objects.BYTES_DATA, stack_buffer(8 * MAX_BASES)
+    program, bases = _item(owner, 0) + objects.BYTES_DATA, _on_stack(8 * (FIRST_ARRAY_BASE + count))
     _take_integers(passed, count, bases + 8 * FIRST_ARRAY_BASE)
     leave(call(function_address("run"), program, bases, result=I64))
 
@@ -93,15 +91,16 @@ def _with_arrays(owner: Pointer, passed: Pointer, _: Lanes) -> None:
     array is not exactly as its guard says, or if a kernel sets a status.
     """
     inputs, out, words, given, expected = (_object(passed + 8 * number) for number in range(5))
-    program, bases = _item(owner, 0) + objects.BYTES_DATA, stack_buffer(8 * MAX_BASES)
+    program = _item(owner, 0) + objects.BYTES_DATA
     header, guards = read_record(Header, program)
+    bases = _on_stack(8 * (FIRST_ARRAY_BASE + header.arrays + _length(words)))
     slots = bases + 8 * FIRST_ARRAY_BASE
     first_output = header.arrays - header.outputs
     _refuse_if((_length(inputs) != first_output) | (_length(given) != _length(expected)))
     for number in loop(0, _length(given)):
         _refuse_if(_item(given, number).address != _item(expected, number).address)
 
-    spans, cursor = stack_buffer(_SPAN_BYTES * MAX_ARRAYS), Variable(guards.address)
+    spans, cursor = _on_stack(_SPAN_BYTES * header.arrays), Variable(guards.address)
 
     def take(array: Pointer, number: Lanes) -> tuple[_ArraySpan, Guard[Lanes]]:
         data, guard = _take_array(array, cursor)
@@ -156,6 +155,11 @@ def _with_arrays(owner: Pointer, passed: Pointer, _: Lanes) -> None:
     call("Py_DecRef", result.value)
     _refuse_if(status.value != 0)
     leave(status.value)
+
+
+def _on_stack(size: Lanes) -> Pointer:
+    """Just the bytes that this call needs, since a thread may have a small stack."""
+    return Pointer(assign(f"alloca i8, i64 {size.parts[0]}, align 16"))
 
 
 def _imported(name: str) -> Pointer:

@@ -17,7 +17,6 @@ from lanewise.lang import I64, Lanes, Pointer, loop
 ZERO_BASE, STATUS_BASE, SCRATCH_BASE, OWN_BASE, FIRST_ARRAY_BASE = range(5)
 MAX_ARRAYS = 512
 MAX_WORDS = 4096
-MAX_BASES = FIRST_ARRAY_BASE + MAX_ARRAYS + MAX_WORDS
 MAX_ARGUMENTS = 512
 # A guard's reader gives these in place of an address. After `FAILED` an exception is set.
 DIFFERS, FAILED = 0, -1
