@@ -37,6 +37,7 @@ MEAN = Operator(
     **MATRIX,
     bound=lambda x: 1e-5 * abs(x).mean(-1),
 )
+TOTAL = Operator("total", lambda x: abs(x).sum(), **MATRIX, rtol=1e-4)
 RMS_NORM = Operator(
     "rms_norm",
     lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6),
@@ -125,6 +126,8 @@ CAUSES = {
     "offset": (SWISH, lambda x: swish(x) + F32(0.25), "constant offset of 0.25"),
     "sign": (SWISH, lambda x: -swish(x), "wrong sign"),
     "divisor": (MEAN, lambda x: x.sum(-1) / F32(x.shape[1] + 1), "factor that varies"),
+    "lone factor": (TOTAL, lambda x: abs(x).sum() / 2, "constant factor of 0.5"),
+    "statistic": (RMS_NORM, lambda x: x / abs(x).mean(-1, keepdims=True), "constant along axis -1"),
     "shifted": (SWISH, lambda x: np.roll(swish(x), 1, -1), "shifted by 1 along axis -1"),
     "transposed": (SWISH, lambda x: swish(x).T.reshape(x.shape), "transposed"),
     "identity": (SWISH, lambda x: x + 0, "returns its input"),

@@ -45,7 +45,7 @@ class _Way:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Entrant:
     way: _Way
     timing: Timing
     rejected: list[_Way]
@@ -130,7 +130,7 @@ class Meter:
 
     def _enter_peers(
         self, benchmark: Benchmark, work: Workload
-    ) -> tuple[list[_Entry], dict[str, str]]:
+    ) -> tuple[list[_Entrant], dict[str, str]]:
         """The peers to be timed, and what is wrong with those that will not be."""
         entries, rejected, shared = [], {}, work.call(with_out=False)
         for peer in self._contenders.peers:
@@ -155,7 +155,7 @@ class Meter:
                 entries.append(entry)
         return entries, rejected
 
-    def _fastest_with_layout_change(self, peers: list[_Entry], work: Workload) -> float:
+    def _fastest_with_layout_change(self, peers: list[_Entrant], work: Workload) -> float:
         """The least time of any peer that has to start from the row's layout and end in it."""
         ways = [replace(peer.way, seconds=peer.timing.median) for peer in peers]
         ways += [way for peer in peers for way in peer.rejected]
@@ -175,7 +175,7 @@ class Meter:
 
     def _enter(
         self, owner: Implementation, benchmark: Benchmark, work: Workload, call: Call
-    ) -> _Entry:
+    ) -> _Entrant:
         """The contender's fastest way that is right. If none is, its fastest, with the fault."""
         entries = []
         timed = benchmark.times_first_calls
@@ -198,7 +198,7 @@ class Meter:
             entries.append(entry)
         return entries[0]
 
-    def _floor(self, work: Workload, chosen: Call | None) -> list[_Entry]:
+    def _floor(self, work: Workload, chosen: Call | None) -> list[_Entrant]:
         """The fastest plain pass over as many bytes as the row moves.
 
         It is a read if the row writes little, a copy if it writes much, and in between the faster.
@@ -222,9 +222,9 @@ class Meter:
         )
         return [self._entry("floor", ways[0], None, [])]
 
-    def _entry(self, name: str, way: _Way, fault: str | None, rejected: list[_Way]) -> _Entry:
+    def _entry(self, name: str, way: _Way, fault: str | None, rejected: list[_Way]) -> _Entrant:
         calls = max(1, math.ceil(self._min_time / way.seconds))
-        return _Entry(way, Timing(name, calls, fault), rejected)
+        return _Entrant(way, Timing(name, calls, fault), rejected)
 
     def _ranked(self, ways: Iterable[tuple[Implementation, Prepared]]) -> list[_Way]:
         tried = []
@@ -245,11 +245,11 @@ class Meter:
             calls = math.ceil(_TRIAL_SECONDS / second)
             return min(self._clock(run, calls) for _ in range(3)) / calls
 
-    def _take_turns(self, always: list[_Entry], peers: list[_Entry]) -> None:
+    def _take_turns(self, always: list[_Entrant], peers: list[_Entrant]) -> None:
         fastest = min((peer.way.seconds for peer in peers if not peer.timing.fault), default=0)
         cutoff = max(self._min_time, _FAR_BEHIND * fastest)
 
-        def turns(peer: _Entry) -> int:
+        def turns(peer: _Entrant) -> int:
             if peer.way.seconds < cutoff:
                 return self._repetitions
             return _FEW if peer.way.seconds < _VERY_LONG_SECONDS else 1

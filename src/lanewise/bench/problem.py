@@ -31,7 +31,7 @@ EAGER, COMPILED = "torch", "torch.compile"
 
 
 @dataclass(frozen=True)
-class _BoundedAnswer(Answer):
+class _ProblemAnswer(Answer):
     expected: Expected
 
     def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
@@ -72,7 +72,7 @@ class ProblemBenchmark(Benchmark):
 
     def answer(self, call: Call) -> Answer:
         expected = self._definition.expect(call, Audience("user"))
-        return _BoundedAnswer(expected.arrays, expected)
+        return _ProblemAnswer(expected.arrays, expected)
 
     def traffic(self, call: Call, results: Sequence[tuple[Shape, Any]]) -> tuple[int, int]:
         """At real size the call holds a few rows of the batch, and the results two copies."""

@@ -63,7 +63,7 @@ class BenchRequest:
         return _Bench(benchmarks, contenders, meter)
 
 
-class Field(NamedTuple):
+class Lineup(NamedTuple):
     """Who takes part, as a report needs to know it."""
 
     context: dict[str, Any]
@@ -79,12 +79,12 @@ class _Bench:
     contenders: Contenders
     meter: Meter
 
-    def field(self) -> Field:
+    def lineup(self) -> Lineup:
         contenders, context = self.contenders, self.contenders.context()
         if caveats := [each.caveat for each in self.benchmarks.values() if each.caveat]:
             context["caveats"] = caveats
         judged = [each.name for each in (contenders.subject, *contenders.challengers)]
-        return Field(context, [each.name for each in contenders.peers], judged, contenders.absent)
+        return Lineup(context, [each.name for each in contenders.peers], judged, contenders.absent)
 
     def measure(self, row: Row) -> TimedRow | Untimed | None:
         """None if Ctrl-C came."""
@@ -100,12 +100,12 @@ class BenchSession:
         has_users_kernel = request.precision is not None or any(":" in name for name in names)
         self._runner = Sandbox(request) if has_users_kernel else request.load()
 
-    def field(self) -> Field:
+    def lineup(self) -> Lineup:
         try:
-            field: Field = self._run(_Bench.field)
+            lineup: Lineup = self._run(_Bench.lineup)
         except Died as error:
             raise ValueError(f"an implementation {error} while loading") from error
-        return field
+        return lineup
 
     def measure(self, row: Row) -> TimedRow | Untimed:
         try:

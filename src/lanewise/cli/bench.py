@@ -163,7 +163,7 @@ def bench(
         request = replace(request, fuses=any(is_fused_row(row.operator) for row in chosen))
         request = replace(request, barred=_wrong_answers(request))
         with closing(BenchSession(request)) as session:
-            context, peers, judged, absent = session.field()
+            context, peers, judged, absent = session.lineup()
             table = report.Table([row.name for row in chosen], peers, markdown)
             for line in (*report.describe(context), ""):
                 typer.echo(report.as_text(line, markdown))

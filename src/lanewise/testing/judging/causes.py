@@ -30,6 +30,7 @@ from lanewise.testing.running.memory import Edge
 _SECONDS = 6.0
 _MOST_WITNESSES = 4
 _MOST_ELEMENTS = 1 << 18
+_FEW_OUTPUTS = 8
 _MOST_OUTPUTS = 1 << 23
 # Ordinary values lie between these magnitudes.
 _SMALL, _LARGE = 0.25, 8.0
@@ -82,6 +83,7 @@ class _Inquiry:
             for each in sorted(chosen, key=lambda each: each.case.size)
         ]
         self._main = self._failures[-1]
+        self._masks = [np.asarray(each.wrong) for each in usable]
         # A definition admits no changed copy of a case that is too costly to run again.
         is_cheap = self._standard.definition.admits(self._main.case.call)
         self._deadline = time.monotonic() + _SECONDS if is_cheap else -np.inf
@@ -92,7 +94,7 @@ class _Inquiry:
         steps: Sequence[Callable[[], str | None]] = (
             self._not_repeatable,
             self._strides,
-            lambda: patterns.by_value(self._failures),
+            self._value,
             self._ignored_argument,
             self._place,
             self._ignored_end,
@@ -101,6 +103,7 @@ class _Inquiry:
             self._rounding_noise,
             self._length,
             self._kind_of_value,
+            lambda: patterns.by_row(self._failures),
         )
         if self._is_unwritten:
             steps = (self._place,)
@@ -171,6 +174,19 @@ class _Inquiry:
             return "overwrites its input before it has read it"
         return "ignores or misreads the strides: the same values are right in a dense array"
 
+    def _value(self) -> str | None:
+        if self._main.want.size >= _FEW_OUTPUTS or not self._is_plain:
+            return patterns.by_value(self._failures)
+        return patterns.by_value([self._at_many_scales(each) for each in self._failures[-2:]])
+
+    def _at_many_scales(self, failure: Failure) -> Failure:
+        """The outputs of several calls as one, since a few outputs can show no pattern."""
+        runs = [self._changed(failure, 0, failure.x * 1.3**power) for power in range(_FEW_OUTPUTS)]
+        want, got, wrong = (
+            np.stack([getattr(each, part) for each in runs]) for part in ("want", "got", "wrong")
+        )
+        return Failure(failure.case, want, got, wrong)
+
     def _share_ignored(self, main: Failure, number: int, part: Any) -> float:
         """Of the outputs that depend on a part of an argument, the share that stays as it is."""
         before = main.case.call.arrays[number]
@@ -185,7 +201,7 @@ class _Inquiry:
             else:
                 after[part] = extreme(before)
             other = self._changed(main, number, after)
-            moved = np.abs(other.want - main.want) > 1e-3 * np.abs(main.want)
+            moved = np.abs(other.want - main.want) > 1e-4 * np.abs(main.want)
             should += int(moved.sum())
             did_not += int((moved & ~_differ(other.got, main.got)).sum())
             if moved.any() and did_not < should / 2:
@@ -237,7 +253,7 @@ class _Inquiry:
         if not (failing or self._is_plain):
             return None
         failures = [*self._failures, *failing]
-        if (where := patterns.by_place(failures)) is None:
+        if (where := patterns.by_place([*self._masks, *(each.wrong for each in failing)])) is None:
             return None
         if self._is_unwritten:
             return f"outputs are never written {where}"
@@ -298,7 +314,9 @@ class _Inquiry:
 
     def _rounding_noise(self) -> str | None:
         """A slight change of the inputs redraws rounding errors, but not a wrong formula's."""
-        main, error = self._main, self._relative_error(self._main)
+        # Hard values may leave only a few outputs that count.
+        main = max(self._failures, key=lambda x: np.sum(np.abs(x.want) > 0.1 * rms(x.finite()[0])))
+        error = self._relative_error(main)
         first = main.case.call.arrays[0]
         if not _is_float(first) or main.want.size < 16:
             return None

@@ -105,9 +105,8 @@ def _fitted(failures: Failures, basis: Callable[[Array], Array]) -> list[float] 
         if not (rms(rest) < _LEFT_OVER * rms(error) and is_near.mean() > 0.7):
             return None
         multiples.append(multiple)
-    # One number fits any lone output, so those must agree on it.
-    is_varied = any(np.unique(each.want).size >= _ENOUGH for each in failures)
-    return multiples if is_varied or (len(multiples) > 2 and _agree(multiples)) else None
+    # One number fits any lone output.
+    return multiples if any(np.unique(each.want).size >= _ENOUGH for each in failures) else None
 
 
 def _agree(numbers: Sequence[float]) -> bool:
@@ -130,6 +129,35 @@ def _offset(failures: Failures) -> str | None:
     return (
         f"is off by a constant offset of {offsets[-1]:.3g}" if offsets and _agree(offsets) else None
     )
+
+
+def by_row(failures: Failures) -> str | None:
+    """An error that is one number for each row, as when a statistic of the row is wrong."""
+    rank = min(each.want.ndim for each in failures)
+    ends = [tuple(range(-count, 0)) for count in range(rank - 1, 1, -1)]
+    for axes in (*ends, *((axis,) for axis in range(-1, -rank - 1, -1))):
+        where = f"along {'axes' if axes[1:] else 'axis'} {' and '.join(map(str, axes))}"
+        for what, scales, shifts in (
+            ("a factor that is constant {}, as with a wrong sum or norm", True, False),
+            ("an offset that is constant {}, as with a wrong mean or bias", False, True),
+            ("a factor and an offset that are constant {}, as with wrong statistics", True, True),
+        ):
+            long = [x for x in failures if math.prod(x.want.shape[a] for a in axes) >= 2 * _ENOUGH]
+            if long and all(_fits_rows(each, axes, scales, shifts) for each in long):
+                return f"is off by {what.format(where)}"
+    return None
+
+
+def _fits_rows(failure: Failure, axes: tuple[int, ...], scales: bool, shifts: bool) -> bool:
+    want, error = failure.want, failure.got - failure.want
+    rest = error
+    if shifts:
+        want, rest = (x - x.mean(axes, keepdims=True) for x in (want, rest))
+    if scales:
+        power = np.square(want).sum(axes, keepdims=True)
+        rest = rest - want * (rest * want).sum(axes, keepdims=True) / np.where(power, power, 1)
+    is_near = (np.abs(rest) <= 0.1 * np.abs(error))[failure.wrong]
+    return bool(rms(rest) < _LEFT_OVER * rms(error) and is_near.mean() > 0.7 and failure.got.any())
 
 
 def _moved(failures: Failures) -> str | None:
@@ -164,9 +192,8 @@ def _moves(want: Array, got: Array) -> Iterator[tuple[str, Array, Array]]:
         yield "gives the right values in the wrong places", *ordered
 
 
-def by_place(failures: Failures) -> str | None:
+def by_place(masks: Sequence[Mask]) -> str | None:
     """The least part of the output to which the wrong values are confined."""
-    masks = [each.wrong for each in failures]
     rank = min(mask.ndim for mask in masks)
     found: list[tuple[float, str]] = []
     tails = []
