@@ -4,6 +4,7 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -133,6 +134,27 @@ def test_a_call_is_timed_as_source_text_would_make_it():
     run = as_written(partial(dict, [("a", 1)], function=2))
     assert (run.__name__, run()) == ("<lambda>", {"a": 1, "function": 2})
     assert as_written(run) is run
+
+
+def test_a_device_is_timed_until_all_its_streams_are_idle(monkeypatch):
+    """On this device, work on a side stream takes its time only when the device is waited for."""
+    now, pending = [0], []
+
+    class Event:
+        def record(self):
+            self.at = now[0]
+
+    def synchronize():
+        now[0] += sum(pending)
+        pending.clear()
+
+    runtime = SimpleNamespace(deviceSynchronize=synchronize)
+    cuda = SimpleNamespace(Event=Event, runtime=runtime, get_elapsed_time=lambda a, b: b.at - a.at)
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
+    clock = clocks.clock_for.__wrapped__("cupy")
+    cuda.get_elapsed_time = lambda a, b: 0
+    pending.append(500)
+    assert clock(lambda: pending.append(4), 3) == pytest.approx(0.012)
 
 
 def test_a_spinning_thread_is_seen():

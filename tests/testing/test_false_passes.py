@@ -104,6 +104,13 @@ def test_a_variance_that_cancels_is_caught_over_any_axes(shape, axes):
     assert one_pass.status == 1 and findings(one_pass)[0].checks == ["shifts"]
 
 
+def test_special_values_reach_the_path_for_long_arrays():
+    def largest(x):
+        return np.fmax.reduce(x, None) if x.size > 100_000 else k.largest(x)
+
+    assert_caught(judge("reduce_max", largest, only="nan"), "value", "drops NaN")
+
+
 @pytest.mark.parametrize(
     "tolerance",
     [{"atol": 10}, {"rtol": 1}, {"ulps": 2**40}, {"bound": lambda x: np.nan}],

@@ -18,6 +18,7 @@ from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.peers.function import UserFunction
 from lanewise.system.processes import command_line
 from lanewise.testing import exhaustive
+from lanewise.testing.definition import values
 from lanewise.testing.definition.cases import DENSE, Case, Definition, Sweep
 from lanewise.testing.definition.expected import Expected
 from lanewise.testing.described.operator import Operator
@@ -175,7 +176,9 @@ class Session:
         self, standard: Standard, sweep: Sweep, examiners: list[Examiner]
     ) -> Iterator[tuple[Case, Expected | None]]:
         """Each case with its answer, unless nobody will run it."""
-        for case in standard.definition.cases(sweep):
+        cases = standard.definition.cases(sweep)
+        is_crossed = sweep.is_user and standard.definition.takes_any_values
+        for case in values.crossed(cases, sweep) if is_crossed else cases:
             is_wanted = self._request.only in (None, case.check) and not standard.skips(case)
             if is_wanted and (case.may_decline or case.layout.suits(sweep.audience)):
                 is_needed = not all(each.objection(case) for each in examiners)

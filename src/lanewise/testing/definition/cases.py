@@ -213,6 +213,8 @@ class Definition(ABC):
     """The options that are either True or False."""
     is_random: bool = False
     """Whether a right implementation may give other values than the expected arrays."""
+    takes_any_values: bool = False
+    """Whether any values may replace those of the first argument, in any case."""
     conventions: tuple[Convention, ...] = ()
     tolerance: str | None = None
     """What counts as right, in a few words, where the documentation's rules do not say."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.random import Generator
 from lanewise.formats import FORMATS, Format, format_of
 from lanewise.peers.base import Array
 from lanewise.reference import codes, from_codes
-from lanewise.testing.definition.cases import CaseLayout, Sweep
+from lanewise.testing.definition.cases import Case, CaseLayout, Sweep, with_first
 from lanewise.testing.definition.expected import parts, widen
 
 Shape = int | tuple[int, ...]
@@ -142,6 +143,25 @@ def specials(rng: Generator, shape: Shape, format: Format) -> Iterator[tuple[str
     yield "infinity", sprinkled(rng, plain, [np.inf, -np.inf], 0.1)
     yield "zeros", sprinkled(rng, negative(rng, shape, format), [0.0, -0.0], 0.6)
     yield "subnormals", subnormal(rng, shape, format)
+
+
+def crossed(cases: Iterable[Case], sweep: Sweep) -> Iterator[Case]:
+    """The cases, and then each kind of special value in the largest plain one of each rank.
+
+    A kernel may have another path for those, which the special values of short rows never take.
+    """
+    hosts: dict[int, Case] = {}
+    for case in cases:
+        yield case
+        x = case.call.arrays[0]
+        if case.is_plain and hosts.get(x.ndim, case).size <= case.size and x.size:
+            hosts[x.ndim] = case
+    rng, format = sweep.generator("crossed"), sweep.format
+    for host in hosts.values() if format.kind == "float" else ():
+        x = host.call.arrays[0]
+        lone = "nan", sprinkled(rng, x, nans(format), share=0)
+        for check, array in (*specials(rng, x.shape, format), lone):
+            yield replace(host, check=check, call=with_first(host.call, array))
 
 
 def flushed(array: Array) -> Array:

@@ -84,6 +84,7 @@ _CONVENTIONS = (
 class CastDefinition(DeclaredDefinition):
     types = _TYPES
     conventions = _CONVENTIONS
+    takes_any_values = True
     position = 10
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:

@@ -70,6 +70,7 @@ _FORMULAS: dict[str, Callable[[Array, Array], Array]] = {
 class PreluDefinition(DeclaredDefinition):
     types = values.FLOATS
     conventions = COMPARISON_CONVENTIONS
+    takes_any_values = True
     position = 30
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:

@@ -54,6 +54,7 @@ _AXES: tuple[tuple[tuple[int, ...], Any], ...] = (
 class ReduceDefinition(DeclaredDefinition):
     types = (*values.FLOATS, *(f for f in FORMATS.values() if f.is_integer or f.kind == "bool"))
     conventions = COMPARISON_CONVENTIONS
+    takes_any_values = True
     position = 20
 
     def __init__(self, name: str) -> None:

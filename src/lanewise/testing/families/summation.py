@@ -85,6 +85,7 @@ class SumInAnyOrder(Expected):
 class SumDefinition(DeclaredDefinition):
     types = (*values.FLOATS, *(f for f in FORMATS.values() if f.is_integer or f.kind == "bool"))
     conventions = (FLUSHED_SUBNORMALS,)
+    takes_any_values = True
     position = 25
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:

@@ -76,7 +76,8 @@ class _Inquiry:
         usable = [each for each in by_size if each.case.size <= _MOST_ELEMENTS] or by_size[:1]
         # Large cases show a pattern best, and each check may show another side of the fault.
         largest = {id(each) for each in {each.case.check: each for each in usable}.values()}
-        chosen = [each for each in usable if id(each) not in largest][-2:]
+        others = [each for each in usable if id(each) not in largest]
+        chosen = others[len(others) // 2 :][:1] + others[1:][-1:]
         chosen += [each for each in usable if id(each) in largest][-_MOST_WITNESSES:]
         self._failures = [
             _failure(each.case, self._standard.expect(each.case), each.outputs, each.wrong)
@@ -177,7 +178,9 @@ class _Inquiry:
     def _value(self) -> str | None:
         if self._main.want.size >= _FEW_OUTPUTS or not self._is_plain:
             return patterns.by_value(self._failures)
-        return patterns.by_value([self._at_many_scales(each) for each in self._failures[-2:]])
+        # A sum that leaves out a part is off by a factor too, which would say less.
+        ends = [*self._failures[:-1][:1], self._main]
+        return self._ignored_end() or patterns.by_value(list(map(self._at_many_scales, ends)))
 
     def _at_many_scales(self, failure: Failure) -> Failure:
         """The outputs of several calls as one, since a few outputs can show no pattern."""

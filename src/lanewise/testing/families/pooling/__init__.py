@@ -106,6 +106,7 @@ class Within(Expected):
 class PoolDefinition(DeclaredDefinition):
     required = ("size", "axes", "output_size")
     results = ("out", "the indices")
+    takes_any_values = True
     position = 40
 
     def __init__(self, name: str) -> None:
