@@ -113,13 +113,13 @@ def test_what_is_not_the_models_is_left_out_and_listed(convert, model, arrange):
     write(Path("home/diary"), "secret")
     saved({"secret": weights(2)}, "home/tuned.safetensors")
     links = {"NOTICE": "home/diary", "docs": "home", "env": root / ".env"}
-    links["tuned.safetensors"] = "home/tuned.safetensors"
+    links["model-tuned.safetensors"] = "home/tuned.safetensors"
     for name, target in links.items():
         (root / name).symlink_to(Path(target).absolute())
     (root / "LICENSE").symlink_to("tokenizer.json")
     said = convert(root, "out", "--to", "bfloat16").out
     assert files("out") == {INDEX, "config.json", "LICENSE", *SHARDS, *COPIED}
-    assert f"out of the model: {', '.join(links)}\n" in said
+    assert f"out of the model: {', '.join(sorted(links))}\n" in said
     assert all(name in said.split("Left out:")[1] for name in private)
     assert all(name in said.split("Copied:")[1].split("\n")[0] for name in COPIED)
 

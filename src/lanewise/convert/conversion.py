@@ -153,9 +153,7 @@ class _TensorWriter:
 
     def __init__(self, new_file: NewFile, file: BinaryIO) -> None:
         self._file, self._lock = file, threading.Lock()
-        starts = list(new_file.source.write_header(new_file.tensors, file))
-        self._last_start = max(starts)
-        self._starts = {each.name: at for each, at in zip(new_file.tensors, starts, strict=False)}
+        self._starts, self._size = new_file.start(file), new_file.size()
         self._position = file.tell()
         self.written = 0
 
@@ -170,4 +168,4 @@ class _TensorWriter:
 
     def finish(self) -> None:
         """Adds any padding that the format has after its last tensor."""
-        self._file.write(bytes(max(self._last_start - self._file.seek(0, os.SEEK_END), 0)))
+        self._file.write(bytes(self._size - self._file.seek(0, os.SEEK_END)))

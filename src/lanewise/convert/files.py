@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import io
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
+from typing import BinaryIO
 
 from lanewise.convert.layouts import (
     WeightFormat,
@@ -19,7 +20,7 @@ from lanewise.convert.layouts import (
 from lanewise.convert.names import is_one_of_several_shards
 from lanewise.convert.recipe import Recipe, is_type
 from lanewise.convert.steps import ConversionStep, plain_step
-from lanewise.convert.weights import Npy, StoredTensor, Weights, brief, read_weights
+from lanewise.convert.weights import Npy, StoredTensor, Tensor, Weights, brief, read_weights
 from lanewise.formats import FORMATS, Format
 
 
@@ -27,26 +28,35 @@ class NewFile:
     """A file of tensors to be written: its header, and the steps that fill the rest."""
 
     def __init__(self, source: Weights, steps: Sequence[ConversionStep]) -> None:
-        self.source = source
+        self.source, self._size = source, 0
         # In this order the input is read from its start to its end.
         self.steps = sorted(
             steps, key=lambda step: (str(step.sources[0].path), step.sources[0].start)
         )
-        self.tensors = source.in_order([tensor for step in self.steps for tensor in step.results])
-        for name, following in pairwise(sorted(tensor.name for tensor in self.tensors)):
+        tensors = self.tensors()
+        self.data_size = sum(tensor.size for tensor in tensors)
+        for name, following in pairwise(sorted(tensor.name for tensor in tensors)):
             if name == following:
                 raise ValueError(f"{source.path}: it would get two tensors named {brief(name)}")
 
-    @property
-    def data_size(self) -> int:
-        return sum(tensor.size for tensor in self.tensors)
+    def tensors(self) -> Sequence[Tensor]:
+        return self.source.in_order([tensor for step in self.steps for tensor in step.results])
+
+    def start(self, file: BinaryIO) -> dict[str, int]:
+        """Writes the header, and gives where each tensor's bytes begin."""
+        tensors, starts = self.tensors(), {}
+        for start, tensor in zip_longest(self.source.write_header(tensors, file), tensors):
+            if tensor:
+                starts[tensor.name] = start
+            self._size = start + (tensor.size if tensor else 0)
+        return starts
 
     def size(self) -> int:
-        """With its header."""
-        header = io.BytesIO()
-        starts = list(self.source.write_header(self.tensors, header))
-        ends = (start + tensor.size for start, tensor in zip(starts, self.tensors, strict=False))
-        return max(chain(starts, ends))
+        """With its header and any padding, which are known only once a header has been made."""
+        if not self._size:
+            with tempfile.TemporaryFile() as file:
+                self.start(file)
+        return self._size
 
 
 @dataclass

@@ -15,7 +15,7 @@ from lanewise.formats import Format
 
 _INDEX = re.compile(r".*\.safetensors(\.\w+)?\.index(\.\w+)?\.json")
 _SHARD_NUMBER = re.compile(r"-\d+-of-(?P<count>\d+)")
-_STANDARD_STEM = re.compile(r"(model|(diffusion_)?pytorch_model|consolidated)\b")
+_STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "consolidated")
 # Hidden files, credentials, and the records of tools. .gitattributes says how a hub stores a model.
 _PRIVATE = re.compile(
     r"\.(?!gitattributes$).*|lost\+found|__pycache__|wandb|id_(rsa|dsa|ecdsa|ed25519)"
@@ -66,7 +66,7 @@ def is_index(path: Path) -> bool:
 
 def has_standard_name(path: Path) -> bool:
     """Whether a library would save a whole model under such a name."""
-    return bool(_STANDARD_STEM.match(path.name))
+    return untyped_model_of(path).stem in _STANDARD_STEMS
 
 
 def is_private(path: Path) -> bool:

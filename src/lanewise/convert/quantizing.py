@@ -16,7 +16,7 @@ from lanewise.convert import compressed
 from lanewise.convert.compressed import LayerTensors
 from lanewise.convert.losses import Losses
 from lanewise.convert.steps import ConversionStep, Job, Reader, ResultBytes, bytes_of
-from lanewise.convert.weights import StoredTensor, brief, shared
+from lanewise.convert.weights import StoredTensor, Tensor, brief, shared
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.descriptions import Description, Reduce
 from lanewise.kernels.floats import decode
@@ -233,14 +233,17 @@ class QuantizeStep(ConversionStep):
     ) -> None:
         self.to, self._scheme, self._search = name, scheme, search
         self._global_scale = global_scale
-        self._stored = LayerTensors.of(weight, scheme)
-        self.results = tuple(filter(None, self._stored))
         self.sources = (weight,)
         rows, width = weight.shape
         multiple = compressed.row_multiple(scheme, weight.shape)
         self.parts = shared(range(0, rows, compressed.band_rows(width, multiple)))
         # Each value is held as it was read, as a code, and decoded to float32.
         self.memory = min(self.parts.step, rows) * width * (FORMATS[weight.type].size + 1 + 4)
+
+    @property
+    def results(self) -> Sequence[Tensor]:  # type: ignore[override]
+        """Made anew each time, as those of a whole model would take more memory than all else."""
+        return tuple(filter(None, LayerTensors.of(self.sources[0], self._scheme)))
 
     @property
     def bytes_to_read(self) -> int:
@@ -250,7 +253,8 @@ class QuantizeStep(ConversionStep):
         return self._global_scale.measurements() if self._global_scale else iter(())
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
-        (weight,), scheme, stored = self.sources, self._scheme, self._stored
+        (weight,), scheme = self.sources, self._scheme
+        stored = LayerTensors.of(weight, scheme)
         band = _read_band(reader, weight, scheme, start, self.parts.step, self._search)
         if self._global_scale:
             band.global_scale[()] = self._global_scale.value
