@@ -92,6 +92,8 @@ class WindowTuning(NamedTuple):
     """The windows that are computed as one piece of code have at most this many cells in all."""
     state_vectors: int = 8
     """How many vector registers the unfinished results of a tile may take."""
+    deep_window: int = 32
+    """A lone window of this many cells jumps about in memory, so its tile is twice as long."""
     least_lanes: int = 4
     """An axis shorter than this is not worth putting in the lanes, if another is longer."""
     few_channels: int = 8

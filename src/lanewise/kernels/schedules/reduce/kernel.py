@@ -452,8 +452,11 @@ class _ResultStrip:
             self._save(reducer, slot, map_state(lambda x: x.spread(tile), reducer.identity()))
         for plane in places(at, outer):
             for first in loop(0, rows.extent, kernel.rows_per_visit):
+                ahead = self._prefetcher(plane, rows, first + kernel.rows_per_visit)
                 for column, slot in self._tiles():
-                    read_row = partial(self._read_row, kernel.along(plane, lanes, column), rows)
+                    read_row = partial(
+                        self._read_row, kernel.along(plane, lanes, column), rows, ahead
+                    )
                     total = Accumulator(self._restore(reducer, slot), tile)
                     end = minimum(first + kernel.rows_per_visit, rows.extent)
                     kernel.merge_range(reducer, total, read_row, first, end)
@@ -466,12 +469,35 @@ class _ResultStrip:
             kernel.write(reducer, arguments, place, lanes, self._restore(reducer, slot))
         return flags.value
 
-    def _read_row(self, top: Pointers, rows: Loop[Lanes], reducer: Reducer[Any], row: Lanes) -> Any:
+    def _read_row(
+        self,
+        top: Pointers,
+        rows: Loop[Lanes],
+        prefetch: Callable[[], None],
+        reducer: Reducer[Any],
+        row: Lanes,
+    ) -> Any:
         kernel, place = self.kernel, moved(top, rows, row)
         if kernel.prefetches:
-            to_next_visit = rows.strides[0] * kernel.rows_per_visit
-            kernel.inputs[0].prefetch(place[0], kernel.tile, to_next_visit, level=2)
+            prefetch()
         return kernel.read(reducer, self.arguments, place, self.arguments.kept[-1], kernel.tile)
+
+    def _prefetcher(self, plane: Pointers, rows: Loop[Lanes], first: Lanes) -> Callable[[], None]:
+        """A function that asks for one more tile of the strip each time, from row `first` on.
+
+        It goes in the order of the addresses, since memory serves one stream faster than several.
+        """
+        access, tile = self.kernel.inputs[0], self.kernel.tile
+        row, column = Variable(first), Variable(self.start)
+
+        def prefetch() -> None:
+            offset = row.value * rows.strides[0] + column.value * access.format.size
+            access.prefetch(plane[0], tile, offset, level=2)
+            is_last = column.value + tile >= self.stop
+            row.value += is_last.to(I64)
+            column.value = where(is_last, self.start, column.value + tile)
+
+        return prefetch
 
     def _tiles(self) -> Iterator[tuple[Lanes, Lanes]]:
         """Each tile's first column, and its place in the buffers, where tiles never overlap."""

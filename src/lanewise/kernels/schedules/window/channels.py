@@ -68,6 +68,8 @@ class AdjacentChannels(AcrossChannels):
     def config(cls, call: WindowCall) -> WindowConfig:
         channels, size, vector = call.channels.extent, call.element_size, call.target.vector_bytes
         tile = call.tuning.state_vectors * vector // power_of_two(call.reducer.state_size)
+        if call.geometry[-1].outputs == 1 and call.cells >= call.tuning.deep_window:
+            tile *= 2
         # Where the last tile overlaps, work is done twice. That is kept to an eighth of the whole.
         while tile * size > max(vector, 1) and (-channels % tile) > channels // 8:
             tile //= 2

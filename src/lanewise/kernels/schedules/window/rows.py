@@ -194,7 +194,7 @@ def _prefetches(call: WindowCall, unroll: int) -> bool:
     tuning, down, row_bytes = call.tuning, call.geometry[-2], _row_bytes(call)
     is_dense = call.axes[-2].x_stride == row_bytes
     fits = unroll * down.stride * row_bytes <= tuning.most_prefetched_bytes
-    return is_dense and fits and 1 < down.stride <= min(down.size, tuning.most_prefetched_stride)
+    return is_dense and fits and down.stride <= min(down.size, tuning.most_prefetched_stride)
 
 
 @dataclass(frozen=True)
