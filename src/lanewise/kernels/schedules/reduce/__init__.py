@@ -233,6 +233,11 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         is_short = is_along and lanes.extent < tuning.short_row_vectors * vector
         if not self._is_dense(lanes):
             tile = 1 if self._target.is_device else min(vector, self._target.tuning.gathered_tile)
+        elif variant == "subgroups":
+            # A thread merges the lanes of a load at once, so their states need not fit a vector.
+            tile = self._target.vector_bytes // max(
+                x.format.size for x in stage.layouts[: stage.sources]
+            )
         elif self._target.is_device or is_short or vector == 1:
             tile = vector
         else:

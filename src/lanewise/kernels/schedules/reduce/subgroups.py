@@ -64,7 +64,7 @@ class _Member:
 
     def read_share(self, row: Pointers, lanes: Loop[Lanes]) -> None:
         kernel, reducer, tile = self.kernel, self.kernel.reducer, self.kernel.tile
-        read = partial(kernel.read, reducer, self.arguments, lanes=lanes)
+        read = partial(kernel.read, arguments=self.arguments, lanes=lanes)
         length = lanes.extent
         if tile > 1:
             # The few elements before the first aligned tile and after the last are read singly.
@@ -73,18 +73,21 @@ class _Member:
             length = (length - head) & -tile
             for start, stop in (self.rank, head), (head + length + self.rank, lanes.extent):
                 for column in loop(start, stop, self.subgroup_size):
-                    self._merge(read(kernel.along(row, lanes, column), width=1))
+                    self._merge(read(reducer, at=kernel.along(row, lanes, column), width=1))
             first, *others = kernel.along(row, lanes, head)
             row = [replace(first, aligned=True), *others]
-        turn = self.subgroup_size * tile
-        for start in loop(self.rank * tile, length, turn * kernel.loads_in_flight):
+        turn, loads = self.subgroup_size * tile, kernel.loads_in_flight
+        cheaper = reducer.subtotal or reducer
+        for start in loop(self.rank * tile, length, turn * loads):
             states = []
-            for column in (start + turn * number for number in range(kernel.loads_in_flight)):
-                state = read(kernel.along(row, lanes, minimum(column, length - tile)), width=tile)
-                states.append(
-                    state if reducer.idempotent else only_where(column < length, reducer, state)
-                )
-            self._merge(merge_halves(reducer, reduce(reducer.merge, states), 1, 1))
+            for column in (start + turn * number for number in range(loads)):
+                at = kernel.along(row, lanes, minimum(column, length - tile))
+                # Two lanes are kept, for the instructions that take a pair.
+                state = merge_halves(cheaper, read(cheaper, at=at, width=tile), 1, 2)
+                is_new = column < length
+                states.append(state if cheaper.idempotent else only_where(is_new, cheaper, state))
+            state = merge_halves(cheaper, reduce(cheaper.merge, states), 1, 1)
+            self._merge(state if cheaper is reducer else reducer.widen(state, tile * loads))
 
     def _merge(self, state: Any) -> None:
         self.total.state = self.kernel.reducer.merge(self.total.state, state)
