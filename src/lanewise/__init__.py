@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArmQ",
+    "Generator",
     "Plan",
     "Quantized",
     "Scheme",
@@ -44,6 +45,7 @@ __all__ = [
 if TYPE_CHECKING:
     from lanewise.ops.cast import cast
     from lanewise.ops.fuse import fuse
+    from lanewise.ops.generator import Generator
     from lanewise.ops.noise import SharedSeed
     from lanewise.ops.plan import Plan, plan
     from lanewise.ops.pooling import ArmQ, avg_pool, l2_pool, max_pool, sum_pool
@@ -62,6 +64,7 @@ else:
     _NAMES_IN = _BUILT_IN | {
         "lanewise.ops.fuse": ("fuse",),
         "lanewise.ops.noise": ("SharedSeed",),
+        "lanewise.ops.generator": ("Generator",),
         "lanewise.ops.plan": ("Plan", "plan"),
         "lanewise.ops.seeding": ("Tile",),
         "lanewise.runtime.cpu.threads": ("get_num_threads", "set_num_threads"),

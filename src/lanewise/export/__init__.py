@@ -68,7 +68,7 @@ def export(
         )
     cpu, format, fixed = CPU_TARGETS[target], format_of(dtype, "--dtype"), fixed or {}
     chosen = dict.fromkeys(OPERATORS[x] if isinstance(x, str) else x for x in operators)
-    declarations = [each for each in chosen if isinstance(each, Declaration)]
+    declarations = [each.chosen_by(fixed) for each in chosen if isinstance(each, Declaration)]
     fused = [each for each in chosen if not isinstance(each, Declaration)]
     known = dict.fromkeys(name for each in declarations for name in fixable_options(each))
     known |= dict.fromkeys(name for each in fused for name in ("shape", *parameters_of(each)))

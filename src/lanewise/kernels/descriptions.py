@@ -399,16 +399,18 @@ class Sample(Description):
     frame: tuple[int, ...] | None = None
     """The shape of the whole in which indices count, if the result is the block at `origin`."""
     swapped: bool = False
+    spread: tuple[int, ...] | None = None
+    """The shape that the inputs are broadcast to, if that is larger than their own."""
 
     in_place = True
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
-        shape, leading = broadcast_shape(inputs), len(self.samples)
+        shape, leading = self.spread or broadcast_shape(inputs), len(self.samples)
         order = [*range(leading), *(leading + axis for axis in inputs[0].broadcast(shape).order)]
         return (Layout.dense(self.samples + shape, self.sampler.result, order, self.swapped),)
 
     def footprint(self, *inputs: Layout) -> Footprint:
-        return Footprint.elementwise(self.samples + broadcast_shape(inputs), inputs, outputs=1)
+        return Footprint.elementwise(self.outputs(*inputs)[0].shape, inputs, outputs=1)
 
     def part(self, box: Box, *inputs: Layout) -> Sample:
         pairs = zip(self.origin or [0] * len(box), box, strict=True)
@@ -416,7 +418,8 @@ class Sample(Description):
             self,
             samples=tuple(map(len, box[: len(self.samples)])),
             origin=tuple(start + each.start for start, each in pairs),
-            frame=self.frame or self.samples + broadcast_shape(inputs),
+            frame=self.frame or self.outputs(*inputs)[0].shape,
+            spread=self.spread and tuple(map(len, box[len(self.samples) :])),
         )
 
     def indexing(self, shape: Sequence[int]) -> tuple[int, list[int]]:

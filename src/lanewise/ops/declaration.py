@@ -87,6 +87,14 @@ class FlatCall(NamedTuple):
         return results if self.wrap is None else self.wrap(results)
 
 
+class SpecialCase(NamedTuple):
+    """The operator, of the same signature, that takes the calls in which an option has a value."""
+
+    option: str
+    value: str
+    function: Any
+
+
 @dataclass(eq=False, repr=False)
 class Declaration:
     """An operator. `declare` explains most of the fields.
@@ -112,6 +120,7 @@ class Declaration:
     """It takes the arguments of `flatten`."""
     variants: dict[tuple[str, ...], Declaration] = field(default_factory=dict)
     """The flat operator for each set of plain arrays that a call can have."""
+    special_case: SpecialCase | None = None
     function: Any = None
     """What users call."""
     dispatcher: Any = None
@@ -160,6 +169,14 @@ class Declaration:
         if self.usual_dtype and options["dtype"] is None:
             options["dtype"] = self.usual_dtype(*inputs.values())
         return FlatCall(inputs, options, bound.arguments["out"], per_call=per_call)
+
+    def chosen_by(self, options: Mapping[str, Any]) -> Declaration:
+        """Itself, unless the options call for its special case."""
+        case = self.special_case
+        if case and isinstance(given := options.get(case.option), str) and given == case.value:
+            special: Declaration = case.function.declaration
+            return special
+        return self
 
     def operator_for(self, call: FlatCall) -> Declaration:
         return call.recording.operator if call.recording else self.variants[tuple(call.inputs)]

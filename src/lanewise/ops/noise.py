@@ -47,7 +47,7 @@ def fresh_seed(seed: Any, inputs: Sequence[Any]) -> Any:
     """A new seed in place of None, or else the Generator. It refuses if the seed would be kept."""
     packages = [package_of(type(array)) for array in inputs]  # type: ignore[arg-type]
     drawn = GRAPH_SEED.get()
-    if keeper := (drawn is None and _tracer_in_use()) or _capturer(inputs, packages):
+    if keeper := (drawn is None and tracer_in_use()) or _capturer(inputs, packages):
         raise TypeError(
             f"{keeper} would keep the noise of seed={seed!r}, and repeat it at every run. "
             f"{_ADVICE[keeper]}, or give an integer seed if the noise is meant to stay the same"
@@ -72,7 +72,7 @@ _ADVICE = {
 }
 
 
-def _tracer_in_use() -> str | None:
+def tracer_in_use() -> str | None:
     """What is recording this thread's code, and takes any array that it makes for a constant."""
     # While another thread is importing one of these, its module is not yet complete.
     if hasattr(torch := sys.modules.get("torch"), "compiler") and torch:

@@ -52,6 +52,8 @@ def plan(
     if not (is_fused(operator) or operator_of(operator)):
         raise TypeError(f"operator={operator!r} must be one of lanewise's {', '.join(OPERATORS)}")
     declaration: Declaration = vars(operator)["declaration"]
+    if (special := declaration.chosen_by(keywords)) is not declaration:
+        operator, declaration = special.function, special
     declaration.signature.bind(*arguments, **keywords)
     given = declaration.named(arguments, keywords)
     out = given.pop("out", None)

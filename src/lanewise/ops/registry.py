@@ -13,7 +13,14 @@ import numpy as np
 
 from lanewise.kernels.descriptions import Description
 from lanewise.ops import BUILT_IN
-from lanewise.ops.declaration import NO_PER_CALL, AxisNames, Declaration, FlatCall, PerCallArguments
+from lanewise.ops.declaration import (
+    NO_PER_CALL,
+    AxisNames,
+    Declaration,
+    FlatCall,
+    PerCallArguments,
+    SpecialCase,
+)
 from lanewise.ops.dispatch import TRACE, Dispatcher, is_dynamo_tracing, is_in_torch_graph
 from lanewise.runtime.selection import CHOSEN
 from lanewise.system.shield import import_module
@@ -52,6 +59,7 @@ OPERATORS = _Registry()
 _SOURCE = """
 def make({helpers}):
     def operator{signature}:
+        {special_case}
         {typing}
         if _type({first}) is _ndarray or not _is_dynamo_tracing():
             {conversions}
@@ -66,6 +74,7 @@ def make({helpers}):
     return operator
 """
 _CONVERSION = "if _type({0}) in _numbers: {0} = _array({0})"
+_SPECIAL_CASE = "if _type({0}) is str and {0} == {1!r}: return _special({2})"
 _TYPING = "if dtype is None: dtype = _usual_dtype({0})"
 
 
@@ -76,6 +85,8 @@ def declare(
     shape_options: tuple[str, ...] = (),
     from_number: Callable[[Any], Any] = np.array,
     usual_dtype: Callable[..., str | None] | None = None,
+    special_case: SpecialCase | None = None,
+    is_listed: bool = True,
 ) -> Callable[[Callable[Arguments, Description]], Callable[Arguments, Any]]:
     """Turns a function that describes a call into the operator that users call.
 
@@ -86,6 +97,7 @@ def declare(
     `shape_options`, such as `axis`, which therefore cannot be built in. `from_number` makes an
     array of a Python number that is given as an input. That array's layout no longer shows that it
     was a number, so `usual_dtype` sees the inputs first, and gives what `dtype=None` stands for.
+    The operator of a `special_case` is not itself listed among the `OPERATORS`.
     """
 
     def decorate(describe: Callable[Arguments, Description]) -> Callable[Arguments, Any]:
@@ -95,7 +107,8 @@ def declare(
             raise TypeError(f"{name} must have the parameters {', '.join(missing)}")
         details = per_call, axis_names, shape_options, from_number, usual_dtype
         declaration = with_dispatcher(Declaration(name, signature, inputs, describe, *details))
-        return _publish(declaration, _public_function(declaration), describe)
+        declaration.special_case = special_case
+        return _publish(declaration, _public_function(declaration), describe, is_listed)
 
     return decorate
 
@@ -144,13 +157,16 @@ def with_dispatcher(flat: Declaration) -> Declaration:
     return flat
 
 
-def _publish(declaration: Declaration, function: Any, declared: Any) -> Callable[..., Any]:
+def _publish(
+    declaration: Declaration, function: Any, declared: Any, is_listed: bool = True
+) -> Callable[..., Any]:
     functools.update_wrapper(function, declared)
     # The operator returns arrays, whatever the declared function does.
     function.__annotations__ = declared.__annotations__ | {"return": Any}
     function.__signature__ = declaration.signature.replace(return_annotation="Any")
     function.declaration, declaration.function = declaration, function
-    OPERATORS.add(declaration)
+    if is_listed:
+        OPERATORS.add(declaration)
     return cast(Callable[..., Any], function)
 
 
@@ -187,13 +203,16 @@ def _public_function(declaration: Declaration) -> Any:
         [each.replace(annotation=each.empty, default=each.empty) for each in parameters]
     )
     first, *others = declaration.inputs
-    dispatcher = declaration.dispatcher
+    converted = declaration.inputs if "seed" in declaration.per_call else others
+    dispatcher, case = declaration.dispatcher, declaration.special_case
+    forwarded = _listed(f"{name}={name}" for name in bare.parameters)
     helpers = {
         "_declaration": declaration,
         "_dispatcher": dispatcher,
         "_latest": dispatcher.latest,
         "_array": dispatcher.number_as_input,
         "_usual_dtype": declaration.usual_dtype,
+        "_special": case and case.function,
         "_chosen_target": CHOSEN.get,
         "_trace": TRACE.get,
         "_type": type,
@@ -208,8 +227,9 @@ def _public_function(declaration: Declaration) -> Any:
         unless_traced=" if _trace() is None else None" * ("seed" in declaration.per_call),
         signature=bare,
         first=first,
+        special_case=_SPECIAL_CASE.format(case.option, case.value, forwarded) if case else "",
         typing=_TYPING.format(_listed(declaration.inputs)) if declaration.usual_dtype else "",
-        conversions="\n            ".join(map(_CONVERSION.format, others)),
+        conversions="\n            ".join(map(_CONVERSION.format, converted)),
         inputs=_listed(declaration.inputs),
         options=_listed(declaration.options),
         per_call=_listed(declaration.per_call),

@@ -30,15 +30,8 @@ from lanewise.reference.pooling import (
 from lanewise.reference.quantization import dequantize, quantize
 from lanewise.reference.rectifier import prelu
 from lanewise.reference.reduction import reduce_max, reduce_min
-from lanewise.reference.sampling import (
-    binomial,
-    binomial_accepts,
-    philox,
-    poisson,
-    poisson_accepts,
-    positions,
-    uniform_bits,
-)
+from lanewise.reference.sampling import binomial, binomial_accepts, poisson, poisson_accepts
+from lanewise.reference.stream import philox, positions, uniform_bits
 from lanewise.reference.summation import reduce_sum
 
 __all__ = [

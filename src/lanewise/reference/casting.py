@@ -11,6 +11,7 @@ import numpy as np
 from lanewise.formats import Format, format_of
 from lanewise.reference.bits import Array, codes, from_codes, is_nan, operand
 from lanewise.reference.rounding import named_rounding, round_scaled
+from lanewise.reference.stream import Places
 
 # Elements at a time, so that the 64-bit temporaries stay in the cache.
 _BLOCK = 1 << 13
@@ -41,19 +42,27 @@ def cast(
     rounding: str | None = None,
     saturate: bool = False,
     truncate: bool = False,
+    **addressing: Any,
 ) -> Array:
     """`x` in another type. A NaN result is the target's positive quiet NaN."""
     (array, source), target = operand(x), format_of(dtype)
-    mode = named_rounding(rounding, "toward_zero" if target.is_integer else "nearest_even")
+    mode: str | Array
+    if rounding == "stochastic":
+        if truncate or target.kind in ("bool", "complex") or source.kind == "complex":
+            raise ValueError("stochastic rounding is between real numbers, with no truncation")
+        mode = Places.of([array], **addressing).bits([12]).reshape(-1)
+    elif addressing:
+        raise ValueError(f"{', '.join(addressing)} is only for stochastic rounding")
+    else:
+        mode = named_rounding(rounding, "toward_zero" if target.is_integer else "nearest_even")
 
     def convert(part: Array) -> Array:
         flat = part.reshape(-1)
         result = np.empty(flat.size, f"u{target.part.size}")
         for start in range(0, flat.size, _BLOCK):
             block = slice(start, start + _BLOCK)
-            result[block] = _convert(
-                flat[block], source.part, target.part, mode, saturate, truncate
-            )
+            how = mode if isinstance(mode, str) else mode[block]
+            result[block] = _convert(flat[block], source.part, target.part, how, saturate, truncate)
         return result.view(target.part.dtype).reshape(part.shape)
 
     parts = [array.real, array.imag] if source.kind == "complex" else [array]
@@ -71,7 +80,7 @@ def _complex(format: Format, real: Array, imaginary: Array | int = 0) -> Array:
 
 
 def _convert(
-    x: Array, source: Format, target: Format, rounding: str, saturate: bool, truncate: bool
+    x: Array, source: Format, target: Format, rounding: str | Array, saturate: bool, truncate: bool
 ) -> Array:
     """The target's codes, in the low bits of integers."""
     if source.is_integer and target.is_integer and not saturate:
@@ -109,7 +118,7 @@ def _decode(x: Array, format: Format) -> _Number:
     )
 
 
-def _encode_integer(number: _Number, format: Format, rounding: str) -> Array:
+def _encode_integer(number: _Number, format: Format, rounding: str | Array) -> Array:
     magnitude = round_scaled(number.significand, number.exponent, number.negative, rounding)
     limit = np.where(number.negative, np.uint64(-format.lowest), np.uint64(format.highest))
     magnitude = np.where(number.infinite | (number.top() >= 64), limit, magnitude)
@@ -117,7 +126,7 @@ def _encode_integer(number: _Number, format: Format, rounding: str) -> Array:
     return np.where(number.negative, -magnitude, magnitude)
 
 
-def _encode_float(number: _Number, format: Format, rounding: str, saturate: bool) -> Array:
+def _encode_float(number: _Number, format: Format, rounding: str | Array, saturate: bool) -> Array:
     negative, least_normal = number.negative, 1 - format.bias
     binade = np.where(number.significand > 0, np.maximum(number.top(), least_normal), least_normal)
     unit = binade - format.fraction_bits
@@ -125,7 +134,8 @@ def _encode_float(number: _Number, format: Format, rounding: str, saturate: bool
     # Magnitudes count up through the values, so a carry out of the fraction finds the next binade.
     code = ((binade - least_normal).astype(np.uint64) << format.fraction_bits) + units
 
-    inward = np.where(negative, rounding == "up", rounding == "down") | (rounding == "toward_zero")
+    name = rounding if isinstance(rounding, str) else "stochastic"
+    inward = np.where(negative, name == "up", name == "down") | (name == "toward_zero")
     beyond = number.infinite | ((code > format.max_code) & ~inward)
     code = np.minimum(code, format.max_code)
     nan = number.nan

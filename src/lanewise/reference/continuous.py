@@ -11,7 +11,7 @@ from lanewise.formats import Format, format_of
 from lanewise.reference.bits import Array, same_bits
 from lanewise.reference.casting import cast
 from lanewise.reference.distribution import less_its_log
-from lanewise.reference.sampling import Places, philox
+from lanewise.reference.stream import Places, philox
 
 TOLERANCE = {"float32": 2.0**-20, "float64": 2.0**-48}
 """How far z may be from the exact quantile, as a share of max(1, |z|)."""

@@ -31,10 +31,19 @@ def grows(rounding: str, negative: Array, whole: Array, half: Array, sticky: Arr
     return np.zeros_like(half)
 
 
-def round_scaled(significand: Array, exponent: Array, negative: Array, rounding: str) -> Array:
-    """The magnitude significand · 2^exponent as a uint64. NumPy shifts of 64 or more give 0."""
+def round_scaled(
+    significand: Array, exponent: Array, negative: Array, rounding: str | Array
+) -> Array:
+    """The magnitude significand · 2^exponent as a uint64. NumPy shifts of 64 or more give 0.
+
+    Stochastic rounding is given as a random uint32 for each, which is added below the point.
+    """
     dropped = np.maximum(-exponent, 0).astype(np.uint64)
     whole = (significand >> dropped) << np.maximum(exponent, 0).astype(np.uint64)
+    if not isinstance(rounding, str):
+        fraction = significand - ((significand >> dropped) << dropped)
+        first_bits = np.where(dropped > 32, fraction >> (dropped - 32), fraction << (32 - dropped))
+        return np.asarray(whole + ((first_bits + rounding) >> 32))
     halves = significand >> (dropped - 1)
     half = (halves & 1) == 1
     sticky = (dropped > 0) & ((halves << (dropped - 1)) != significand)

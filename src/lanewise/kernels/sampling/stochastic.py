@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lanewise.formats import Format
+from lanewise.formats import FORMATS, Format
 from lanewise.kernels.cast import Cast, to_integer
 from lanewise.kernels.floats import FLOAT32, decode, encode
 from lanewise.kernels.rounding import float_format, round_for_truncation
@@ -37,7 +37,7 @@ from lanewise.lang import (
 
 @dataclass(frozen=True)
 class StochasticCast:
-    """A body, whose first operand is a random uint32."""
+    """A body, whose second operand is a random uint32."""
 
     source: Format
     target: Format
@@ -45,11 +45,11 @@ class StochasticCast:
 
     weight: ClassVar[int] = 24
 
-    def __call__(self, word: Lanes, stored: Lanes) -> Lanes:
+    def __call__(self, stored: Lanes, word: Lanes) -> Lanes:
         source, target = self.source, self.target
         if source.is_integer and target.kind == "float":
             return encode(_integer_on_grid(stored, word, target), target, saturate=self.saturate)
-        if source.kind != "float" or target.kind == "bool" or source is target:
+        if source.kind != "float" or source is target:
             return Cast(source, target, saturate=self.saturate)(stored)
         x = decode(stored, source)
         if target.is_integer:
@@ -88,7 +88,26 @@ class StochasticRounding(Sampler):
     def draw(self, batch: Batch) -> None:
         (x,), words = batch.parameters, batch.words(ROUNDING)
         for _ in batch.tiles(prefetch=True):
-            batch.finish(self.body(words.value, x.value.spread(words.value.width)))
+            batch.finish(self.body(x.value.spread(words.value.width), words.value))
+
+
+@dataclass(frozen=True)
+class RandomWords(Sampler):
+    """The words alone, for a body that a fused function joins with the work around it.
+
+    Every kernel has an input, so it takes one that it does not read.
+    """
+
+    names, result = ("unused",), FORMATS["uint32"]
+
+    @property
+    def widenings(self) -> list[Cast]:
+        return [Cast(self.result, self.result)]
+
+    def draw(self, batch: Batch) -> None:
+        words = batch.words(ROUNDING)
+        for _ in batch.tiles():
+            batch.finish(words.value)
 
 
 def _rounded(magnitude: Lanes, whole: Lanes, word: Lanes) -> Lanes:

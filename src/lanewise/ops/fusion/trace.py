@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats import Format, format_of
-from lanewise.kernels.descriptions import Map, Reduce, Window
+from lanewise.kernels.descriptions import Map, Reduce, Sample, Window
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.planner.graph import TracedCall, TracedValue
+from lanewise.kernels.sampling.stochastic import RandomWords, StochasticRounding
 from lanewise.ops.arguments import key_of
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CallCache
@@ -32,6 +33,7 @@ from lanewise.runtime.spec import Spec, layout_of
 
 CACHED_STEPS = 1 << 15
 MOST_TABLE_BYTES = 4096
+_UNUSED = np.zeros((), np.uint32)
 _LIBRARIES = "lanewise", "numpy"
 
 
@@ -127,12 +129,33 @@ class Trace:
         words = self._per_call_words(operator, checked, dict(per_call), slots) if per_call else ()
         if own is None:
             self.add_words(words)
+            if isinstance(description, Sample) and type(description.sampler) is StochasticRounding:
+                return self._round_stochastically(description, description.sampler, operands, first)
             return traced_call(operator.name, description, operands, first).results
         if own:
             self.add_words([words[x.number] if isinstance(x, PerCall) else x for x in own])
             numbered = tuple(map(PerCall, range(first, len(self.words))))
             description = replace(description, parameters=numbered)  # type: ignore[type-var]
         return traced_call(operator.name, description, operands).results
+
+    def drew_a_number(self, name: str, generator: Any) -> None:
+        """Notes a draw that is in no kernel, so that nothing keeps it for a later run."""
+        no_call: Any = None
+        self.noise.fresh.append(TracedDraw(name, user_line(), no_call, {"seed": generator}, ()))
+
+    def _round_stochastically(
+        self,
+        sample: Sample,
+        cast: StochasticRounding,
+        operands: tuple[TracedValue, ...],
+        first: int,
+    ) -> tuple[TracedValue, ...]:
+        """With its random words as an operand, the cast is a map, and joins its neighbours."""
+        shape, unused = operands[0].layout.shape, self.captured(_UNUSED)
+        drawing = Sample(RandomWords(), shape, sample.origin, sample.frame)
+        words = traced_call("random words", drawing, (unused,), first).results
+        rounding = Map(cast.body, (cast.result,), swapped=sample.swapped)
+        return traced_call("cast", rounding, operands + words).results
 
     def _per_call_words(
         self,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS, Format, format_of
-from lanewise.peers.base import Call
+from lanewise.peers.base import Array, Call
 from lanewise.testing.definition import models, values
 from lanewise.testing.definition.benchmark import (
     CACHED,
@@ -34,7 +36,15 @@ from lanewise.testing.definition.cases import (
     Sweep,
     with_first,
 )
-from lanewise.testing.definition.expected import Expected, Mask, any_of, parts, replaced, widen
+from lanewise.testing.definition.expected import (
+    Expected,
+    Mask,
+    Outputs,
+    any_of,
+    parts,
+    replaced,
+    widen,
+)
 from lanewise.testing.definition.models import Expect
 
 _TYPES = tuple(dict.fromkeys([*values.FLOATS, *FORMATS.values()]))
@@ -81,6 +91,39 @@ _CONVENTIONS = (
 )
 
 
+@dataclass(frozen=True)
+class AnyStochasticRounding(Expected):
+    """Either neighbour, picked with no bias. `arrays` holds the lower one."""
+
+    upper: Array
+    share: Array
+    """How far each value lies from the lower neighbour to the upper one, or NaN."""
+
+    def missed(self, actual: Outputs) -> Mask:
+        went_up = reference.same_bits(self.upper, actual[0])
+        missed = super().missed(actual) & ~went_up
+        for part in self.share < 0.5, self.share >= 0.5:
+            # By Hoeffding's inequality, a right kernel passes this limit once in 10^10 times.
+            if abs((went_up - self.share)[part].sum()) > math.sqrt(12 * np.count_nonzero(part)):
+                missed = missed | part
+        return np.asarray(missed)
+
+    def summary(self, wrong: Mask) -> str:
+        count = np.count_nonzero(wrong)
+        return f"{count:,} values do not go to their neighbours in proportion to nearness"
+
+
+def _any_rounding(call: Call) -> Expected:
+    x, options = call.arrays[0], {"saturate": call.options.get("saturate", False)}
+    lower, upper = (
+        reference.cast(x, call.options["dtype"], rounding=way, **options) for way in ("down", "up")
+    )
+    with np.errstate(all="ignore"):
+        gap = widen(upper) - widen(lower)
+        share = np.where((gap > 0) & (gap < np.inf), (widen(x) - widen(lower)) / gap, np.nan)
+    return AnyStochasticRounding((lower,), upper, share)
+
+
 class CastDefinition(DeclaredDefinition):
     types = _TYPES
     conventions = _CONVENTIONS
@@ -110,8 +153,19 @@ class CastDefinition(DeclaredDefinition):
                 for check, x in by_check(sweep.rng, source, target):
                     kept = x[:1000] if sweep.is_quick else x
                     yield sweep.case(check, kept, dtype=target.name, **options)
+        if sweep.audience.exact and source.kind != "complex" and "rounding" not in sweep.fixed:
+            real = [x for x in varied if x.kind not in ("bool", "complex")]
+            for target in [] if sweep.is_shared else sweep.sample(real, 2):
+                for check, x in by_check(sweep.rng, source, target):
+                    options = {"rounding": "stochastic", "seed": sweep.seed}
+                    yield sweep.case(check, x[:1000], dtype=target.name, **options)
 
     def expect(self, call: Call, audience: Audience) -> Expected:
+        if call.options.get("rounding") == "stochastic":
+            if not audience.exact:
+                return _any_rounding(call)
+            if call.options.get("seed") is None:
+                raise ValueError("Lanewise's own stochastic rounding is checked with a seed")
         return Expected((reference.cast(call.arrays[0], **call.options),))
 
     def models(self, expect: Expect) -> Iterator[Model]:
@@ -169,12 +223,17 @@ class CastBenchmark(Benchmark):
         for size, (source, target) in product((CACHED, LARGE), _TIMED_PAIRS):
             is_quick = size == CACHED and source in ("float32", "bool")
             yield Row("cast", source, (size,), {"dtype": target}, quick=is_quick)
+        for size, target in product(
+            (10**6, LARGE // 4), ("bfloat16", "float16", "float8_e4m3fn", "int8")
+        ):
+            options = {"dtype": target, "rounding": "stochastic", "seed": 1}
+            yield Row("cast", "float32", (size,), options)
 
     def groups(self, row: Row) -> tuple[str, ...]:
-        return (MAIN_ROWS,)
+        return ("stochastic casts",) if "seed" in row.options else (MAIN_ROWS,)
 
     def is_periodic(self, row: Row) -> bool:
-        return True
+        return "seed" not in row.options
 
     def answer(self, call: Call) -> Answer:
         return Answer.exactly(reference.cast(*call.arrays, **call.options))
