@@ -61,10 +61,13 @@ def test_a_scheme_for_each_pattern(convert):
     assert loaded_folder("back").keys() == loaded_folder("model").keys()
 
 
-def test_a_rule_overrules_what_a_cast_would_keep(convert):
-    tensors = {"a": lw.cast(weights(9, 9), "bfloat16"), "b": weights(2), "c": weights(2)}
-    assert convert(saved(tensors), "out", "--to", "fp16", "--scheme", "b=bf16").status == 0
-    assert [code for _, (code, *_) in sorted(loaded("out").items())] == ["F16", "BF16", "F32"]
+@pytest.mark.parametrize(("pattern", "bias"), [("b*", "F32"), ("b*bias", "BF16")])
+def test_a_rule_overrules_what_a_cast_would_keep(convert, pattern, bias):
+    tensors = dict.fromkeys(["b", "b.gate.bias", "c"], weights(2))
+    source = saved(tensors | {"a": lw.cast(weights(9, 9), "bfloat16")})
+    convert(source, "out", "--to", "fp16", "--scheme", "b=bf16", "--scheme", f"{pattern}=bf16")
+    types = [code for _, (code, *_) in sorted(loaded("out").items())]
+    assert types == ["F16", "BF16", bias, "F32"]
 
 
 def test_an_embedding_is_quantized_only_by_a_pattern_of_its_own(convert):

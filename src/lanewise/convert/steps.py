@@ -207,15 +207,15 @@ def _reason_to_keep(tensor: Tensor, recipe: Recipe, is_model_narrow: bool) -> st
     if source is to:
         has_values_to_clamp = recipe.saturate and to.has_infinity
         return None if has_values_to_clamp else "no change"
-    if recipe.rule_for(tensor):
-        return None
     if to.size == 1 and len(tensor.shape) < 2:
         # Biases and norms are small, and 8 bits would ruin them.
         return "under 2 dimensions"
     if to.size <= 2 and to.fraction_bits < source.fraction_bits:
-        if _ROUTER_BIAS.fullmatch(tensor.name):
+        rule = recipe.rule_for(tensor)
+        # A pattern such as `*.mlp.*` matches a router's bias only by the way.
+        if _ROUTER_BIAS.fullmatch(tensor.name) and not (rule and "bias" in rule.pattern):
             return "a router's bias"
-        if is_model_narrow and source.size > 2:
+        if is_model_narrow and source.size > 2 and not rule:
             return "the model keeps it wide"
     return None
 
