@@ -15,7 +15,7 @@ from convert.models import saved, weights
 from platforms import needs
 
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.recipe import Recipe
+from lanewise.convert.recipe import ModelRecipe
 from lanewise.outputs import folder
 from lanewise.outputs.file import OutputFile, write_together
 from lanewise.system import filesystem
@@ -124,7 +124,7 @@ def test_convert_leaves_the_old_output_or_the_new(convert, monkeypatch, layout, 
             make_model(out, 2, ["model", "model.fp32", "vae/model"])
 
     def plan():
-        return Conversion(source, out, Recipe("float16"), force="new" not in layout)
+        return Conversion(source, out, ModelRecipe("float16"), force="new" not in layout)
 
     def run():
         plan().run(lambda _: None)
@@ -151,7 +151,7 @@ def test_convert_leaves_the_old_output_or_the_new(convert, monkeypatch, layout, 
             assert now == (new if status == WRITTEN else old)
         if hidden():
             assert not could_clean_up or (fault, status) == ("ENOSPC", WRITTEN)
-            Conversion(source, out, Recipe("float16"), force=True)
+            Conversion(source, out, ModelRecipe("float16"), force=True)
             assert (contents(out) in (old, new), hidden()) == (True, [])
         seen.append(now)
     assert old in seen and new in seen

@@ -15,7 +15,7 @@ from ops.judge import mostly_slow
 from platforms import needs
 
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.recipe import Recipe
+from lanewise.convert.recipe import ModelRecipe
 
 COMMAND = [sys.executable, "-m", "lanewise", "convert", "in", "out", "--to", "float16"]
 
@@ -152,7 +152,7 @@ def test_a_folder_loses_its_old_weights_and_keeps_its_modes(convert, refused):
 def test_a_file_saved_in_the_folder_meanwhile_is_not_deleted(convert):
     for folder in "model", "out":
         saved({"w": weights(2)}, f"{folder}/model.safetensors")
-    conversion = Conversion(Path("model"), Path("out"), Recipe("float16"), force=True)
+    conversion = Conversion(Path("model"), Path("out"), ModelRecipe("float16"), force=True)
     with pytest.raises(ValueError, match="out holds notes"):
         conversion.run(lambda _: Path("out/notes").write_text("precious"))
     assert sorted(os.listdir("out")) == ["model.safetensors", "notes"]
@@ -160,7 +160,7 @@ def test_a_file_saved_in_the_folder_meanwhile_is_not_deleted(convert):
 
 def test_a_second_run_to_the_same_output_is_refused(convert):
     source, second = saved({"w": weights(2)}), []
-    conversion = Conversion(source, Path("out"), Recipe("float16"))
+    conversion = Conversion(source, Path("out"), ModelRecipe("float16"))
     conversion.run(lambda _: second.append(convert(source, "out", "--to", "float64")))
     assert "another run is writing" in second[0].err
     assert loaded("out")["w"][0] == "F16"
@@ -185,14 +185,14 @@ def test_standard_output_gets_the_file_and_standard_error_the_report(convert):
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced(convert):
-    conversion = Conversion(saved({"w": weights(2)}), Path("out"), Recipe("float16"))
+    conversion = Conversion(saved({"w": weights(2)}), Path("out"), ModelRecipe("float16"))
     with pytest.raises(ValueError, match="exists"):
         conversion.run(lambda _: Path("out").write_text("precious"))
     assert Path("out").read_text() == "precious"
 
 
 def test_an_input_that_shrinks_meanwhile(convert):
-    conversion = Conversion(zeros_file("in", 1 << 20), Path("out"), Recipe("float16"))
+    conversion = Conversion(zeros_file("in", 1 << 20), Path("out"), ModelRecipe("float16"))
     with pytest.raises(ValueError, match="truncated"):
         conversion.run(lambda _: os.truncate("in", 1000))
     assert os.listdir() == ["in"]

@@ -19,7 +19,7 @@ from lanewise.cli.saving import output_files
 from lanewise.convert import hub, report
 from lanewise.convert.compressed import FORMAT_NAMES
 from lanewise.convert.conversion import Conversion
-from lanewise.convert.recipe import GGUF_NAMES, SHORT_NAMES, Recipe, Rule, is_type
+from lanewise.convert.recipe import GGUF_NAMES, SHORT_NAMES, ModelRecipe, Rule, is_type
 from lanewise.convert.weights import Safetensors
 from lanewise.formats import ROUNDINGS, format_of
 from lanewise.ops.arguments import choice
@@ -82,7 +82,7 @@ def convert(
     Example: lanewise convert my-model my-model-bf16 --to bfloat16
     """
     with refusing_bad_calls(), _rare_garbage_collection():
-        recipe = Recipe(
+        recipe = ModelRecipe(
             _name(to, "--to"),
             rules=[_rule(text) for text in scheme or []],
             keep=keep or [],
@@ -129,7 +129,7 @@ def _rule(text: str) -> Rule:
     return Rule(pattern, _name(name, "the NAME of --scheme"))
 
 
-def _refuse_idle_options(recipe: Recipe) -> None:
+def _refuse_idle_options(recipe: ModelRecipe) -> None:
     casts = [is_type(name) for name in (recipe.to, *(rule.to for rule in recipe.rules))]
     for_casts = {
         "--saturate": recipe.saturate,

@@ -13,7 +13,7 @@ from lanewise.convert.compressed import Group
 from lanewise.convert.config import stated_type, with_type
 from lanewise.convert.layers import QUANTIZABLE_TYPES, LayerChoice
 from lanewise.convert.quantizing import QuantizeStep, SharedScale
-from lanewise.convert.recipe import Recipe, Rule, is_type
+from lanewise.convert.recipe import ModelRecipe, Rule, is_type
 from lanewise.convert.steps import ConversionStep, CopyStep, plain_step
 from lanewise.convert.weights import StoredTensor, Weights, brief
 from lanewise.formats import FORMATS
@@ -33,7 +33,7 @@ class QuantizationPlan:
 
 
 def plan_quantization(
-    root: Path, files: Sequence[Weights], config: dict[str, Any], recipe: Recipe
+    root: Path, files: Sequence[Weights], config: dict[str, Any], recipe: ModelRecipe
 ) -> QuantizationPlan:
     tensors = [tensor for file in files for tensor in file.tensors]
     layouts.refuse_quantized(tensors)
@@ -89,7 +89,7 @@ def _phrase(group: Group) -> str:
 
 
 def _choose(
-    tensors: Sequence[StoredTensor], choice: LayerChoice, recipe: Recipe
+    tensors: Sequence[StoredTensor], choice: LayerChoice, recipe: ModelRecipe
 ) -> tuple[dict[StoredTensor, str], dict[StoredTensor, str]]:
     """The name of the scheme for each weight, and the reason why each other tensor has none."""
     chosen, left = {}, {}
@@ -114,7 +114,10 @@ def _choose(
 
 
 def _refuse_idle(
-    root: Path, chosen: Mapping[StoredTensor, str], left: Mapping[StoredTensor, str], recipe: Recipe
+    root: Path,
+    chosen: Mapping[StoredTensor, str],
+    left: Mapping[StoredTensor, str],
+    recipe: ModelRecipe,
 ) -> None:
     """Refuses a recipe, or a rule of one, that would quantize nothing."""
 
@@ -145,7 +148,7 @@ def _compute_type(chosen: Mapping[StoredTensor, str], config: dict[str, Any]) ->
 
 
 def _fitted_schemes(
-    chosen: Mapping[StoredTensor, str], config: dict[str, Any], recipe: Recipe
+    chosen: Mapping[StoredTensor, str], config: dict[str, Any], recipe: ModelRecipe
 ) -> dict[str, Scheme]:
     """The named schemes, with scales of the model's type and groups that divide its widths."""
     schemes = {name: SCHEMES[name] for name in set(chosen.values())}
@@ -185,7 +188,7 @@ def _groups(
     chosen: Mapping[StoredTensor, str],
     schemes: Mapping[str, Scheme],
     choice: LayerChoice,
-    recipe: Recipe,
+    recipe: ModelRecipe,
 ) -> list[Group]:
     """The config's groups. One takes every linear layer that no other one names."""
     experts = {name for weight, name in chosen.items() if layers.experts_of(weight)}

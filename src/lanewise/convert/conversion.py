@@ -13,7 +13,7 @@ from typing import BinaryIO
 from lanewise.convert.files import Contents, NewFile, file_contents
 from lanewise.convert.folder import folder_contents, in_order_of_arrival, is_old_weights
 from lanewise.convert.losses import Losses
-from lanewise.convert.recipe import Recipe, is_type, refuse_gguf_options
+from lanewise.convert.recipe import ModelRecipe, is_type, refuse_gguf_options
 from lanewise.convert.steps import (
     COPY_BYTES,
     ConversionStep,
@@ -38,7 +38,7 @@ class _Refused(Exception):
     """Leaves the output's `with` block, so that nothing is put in place."""
 
 
-def plan(source: Path, recipe: Recipe) -> Contents:
+def plan(source: Path, recipe: ModelRecipe) -> Contents:
     """What the output will hold, from the input's headers alone."""
     if is_gguf(source):
         try:
@@ -53,7 +53,7 @@ def plan(source: Path, recipe: Recipe) -> Contents:
 
 
 class Conversion:
-    def __init__(self, source: Path, out: Path, recipe: Recipe, force: bool = False) -> None:
+    def __init__(self, source: Path, out: Path, recipe: ModelRecipe, force: bool = False) -> None:
         """Reads every header and refuses what is wrong, before anything is written."""
         self.source, self.out, self.recipe = source, out, recipe
         self.contents = plan(source, recipe)

@@ -18,7 +18,7 @@ from lanewise.convert.layouts import (
     without_layer_formats,
 )
 from lanewise.convert.names import is_one_of_several_shards
-from lanewise.convert.recipe import Recipe, is_type
+from lanewise.convert.recipe import ModelRecipe, is_type
 from lanewise.convert.steps import ConversionStep, plain_step
 from lanewise.convert.weights import Npy, StoredTensor, Tensor, Weights, brief, read_weights
 from lanewise.formats import FORMATS, Format
@@ -101,7 +101,7 @@ class Contents:
         return copies + sum(step.bytes_to_read for step in self.steps)
 
 
-def file_contents(path: Path, recipe: Recipe) -> Contents:
+def file_contents(path: Path, recipe: ModelRecipe) -> Contents:
     """The plan for a file that is converted on its own."""
     source = read_weights(path)
     if not is_type(recipe.to):
@@ -119,7 +119,7 @@ def file_contents(path: Path, recipe: Recipe) -> Contents:
 
 def plan_model(
     shards: Mapping[Path, Weights],
-    recipe: Recipe,
+    recipe: ModelRecipe,
     formats: Sequence[WeightFormat] = (),
     stated: Format | None = None,
 ) -> dict[Path, NewFile]:
@@ -158,7 +158,7 @@ def new_files(
 
 def _steps(
     files: Sequence[Weights],
-    recipe: Recipe,
+    recipe: ModelRecipe,
     formats: Sequence[WeightFormat],
     stated: Format | None,
 ) -> list[ConversionStep]:

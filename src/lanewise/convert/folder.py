@@ -14,7 +14,7 @@ from lanewise.convert.config import ModelConfig, ShardIndex, json_text, listed_s
 from lanewise.convert.files import Contents, new_files, plan_model
 from lanewise.convert.layouts import already_quantized
 from lanewise.convert.listing import list_model
-from lanewise.convert.recipe import Recipe, is_type
+from lanewise.convert.recipe import ModelRecipe, is_type
 from lanewise.convert.weights import Weights, read_weights
 from lanewise.formats import FORMATS, Format
 
@@ -27,7 +27,7 @@ _QUANTIZATION_FILES = (
 )
 
 
-def folder_contents(root: Path, recipe: Recipe) -> Contents:
+def folder_contents(root: Path, recipe: ModelRecipe) -> Contents:
     paths, private, outside = list_model(root)
     contents = Contents(inputs=[root, *(root / path for path in paths)])
     contents.left_out, contents.outside = private, outside
@@ -95,7 +95,7 @@ class _ModelFiles:
         contents.renamed = {old: new for old, new in new_names.items() if old != new}
 
 
-def _plan_casts(root: Path, paths: list[Path], recipe: Recipe, contents: Contents) -> None:
+def _plan_casts(root: Path, paths: list[Path], recipe: ModelRecipe, contents: Contents) -> None:
     to, configs = FORMATS[recipe.to], {}
     for path in sorted({path.with_name("config.json") for path in paths if names.is_weights(path)}):
         if path in contents.copied:
@@ -110,7 +110,9 @@ def _plan_casts(root: Path, paths: list[Path], recipe: Recipe, contents: Content
     files.finish(contents)
 
 
-def _plan_quantization(root: Path, paths: list[Path], recipe: Recipe, contents: Contents) -> None:
+def _plan_quantization(
+    root: Path, paths: list[Path], recipe: ModelRecipe, contents: Contents
+) -> None:
     """Quantizes the model that the top config.json describes. Other weights stay as they are."""
     config_path = Path("config.json")
     if config_path not in contents.copied:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from lanewise.convert.recipe import Recipe, is_type, refuse_gguf_options
+from lanewise.convert.recipe import ModelRecipe, is_type, refuse_gguf_options
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".safetensors", ".npy", ".bin", ".pt", ".gguf")
@@ -19,7 +19,7 @@ _OTHER_FORMATS = (
 _SECOND_COPIES = ("consolidated*", "original/*.safetensors*")
 
 
-def located(source: Path, recipe: Recipe) -> Path:
+def located(source: Path, recipe: ModelRecipe) -> Path:
     """The path itself if it exists, or else the folder of the model that it names on the hub."""
     if os.path.lexists(source):
         return source

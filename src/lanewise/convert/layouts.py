@@ -19,7 +19,7 @@ import numpy as np
 from lanewise.convert import compressed
 from lanewise.convert.decoding import CodedWeight, DecodeExpertsStep, DecodeStep, WidenStep
 from lanewise.convert.losses import PART_VALUES
-from lanewise.convert.recipe import Recipe
+from lanewise.convert.recipe import ModelRecipe
 from lanewise.convert.steps import ConversionStep, DropStep
 from lanewise.convert.weights import StoredTensor, Weights, brief, json_object, shared
 from lanewise.schemes import E8M0, SCALE_TYPES, SCHEMES, Scheme
@@ -123,7 +123,7 @@ def _extents(block: Any, rank: int) -> Block:
 
 
 def decoding_steps(
-    files: Sequence[Weights], formats: Sequence[WeightFormat], recipe: Recipe
+    files: Sequence[Weights], formats: Sequence[WeightFormat], recipe: ModelRecipe
 ) -> tuple[list[ConversionStep], list[StoredTensor]]:
     """The steps that decode a model's quantized weights, and the tensors that are left."""
     tensors = [tensor for file in files for tensor in file.tensors]
@@ -148,7 +148,7 @@ def _not_taken(tensors: list[StoredTensor], steps: Sequence[ConversionStep]) -> 
 
 
 def _checkpoint_steps(
-    tensors: Sequence[StoredTensor], formats: Sequence[WeightFormat], recipe: Recipe
+    tensors: Sequence[StoredTensor], formats: Sequence[WeightFormat], recipe: ModelRecipe
 ) -> list[ConversionStep]:
     """Steps that decode a model's quantized weights and drop what only they had a use for."""
     steps = list(_expert_steps(tensors, recipe))
@@ -170,7 +170,10 @@ def _checkpoint_steps(
 
 
 def _layer_steps(
-    prefix: str, parts: dict[str, StoredTensor], formats: Sequence[WeightFormat], recipe: Recipe
+    prefix: str,
+    parts: dict[str, StoredTensor],
+    formats: Sequence[WeightFormat],
+    recipe: ModelRecipe,
 ) -> Iterator[ConversionStep]:
     for leaf in parts.keys() & _ACTIVATION_PARAMETERS:
         yield DropStep(parts[leaf], "it quantized activations")
@@ -260,7 +263,7 @@ def _stored_shape(tensor: StoredTensor | None) -> tuple[int, ...]:
     return tuple(np.fromfile(tensor.path, tensor.type, 2, offset=tensor.start).tolist())
 
 
-def _expert_steps(tensors: Sequence[StoredTensor], recipe: Recipe) -> Iterator[ConversionStep]:
+def _expert_steps(tensors: Sequence[StoredTensor], recipe: ModelRecipe) -> Iterator[ConversionStep]:
     by_name = {tensor.name: tensor for tensor in tensors if tensor.name.endswith("scales")}
     for blocks in tensors:
         if not blocks.name.endswith(("_blocks", ".blocks")):
@@ -296,7 +299,7 @@ _LAYER_MARK_BYTES = 1 << 16
 
 
 def widening_steps(
-    files: Sequence[Weights], tensors: Sequence[StoredTensor], recipe: Recipe
+    files: Sequence[Weights], tensors: Sequence[StoredTensor], recipe: ModelRecipe
 ) -> list[ConversionStep]:
     """Steps that widen a model's scaled weights and drop what only they had a use for."""
     by_name = {tensor.name: tensor for tensor in tensors}
@@ -347,7 +350,7 @@ def _split(tensor: StoredTensor) -> tuple[str, str]:
     return layer + dot, leaf
 
 
-def _check_pair(weight: StoredTensor, scale: StoredTensor, recipe: Recipe) -> None:
+def _check_pair(weight: StoredTensor, scale: StoredTensor, recipe: ModelRecipe) -> None:
     rank = len(weight.shape)
     by_row = rank > 1 and weight.size > 0 and scale.shape == (weight.shape[0], *[1] * (rank - 1))
     if not scale.float_format or not (math.prod(scale.shape) == 1 or by_row):
@@ -426,7 +429,7 @@ def cannot_decode(tensor: StoredTensor, fault: str) -> ValueError:
     return ValueError(f"{tensor.path} is already quantized, and {brief(tensor.name)} {fault}")
 
 
-def check_decodable(parts: Sequence[StoredTensor], recipe: Recipe) -> None:
+def check_decodable(parts: Sequence[StoredTensor], recipe: ModelRecipe) -> None:
     """Refuses recipe that would part a weight, which comes first, from its scales."""
     if recipe.cast_for(parts[0]).to.size == 1:
         fault = "has a scale, which a cast to 8 bits would lose; choose a wider type"

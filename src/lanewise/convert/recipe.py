@@ -40,7 +40,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelRecipe:
     to: str
     """The name of a float type or of a scheme, as in each rule."""
     rules: Sequence[Rule] = ()
@@ -81,7 +81,7 @@ class Recipe:
                 )
 
 
-def refuse_gguf_options(source: Path, recipe: Recipe) -> None:
+def refuse_gguf_options(source: Path, recipe: ModelRecipe) -> None:
     """For an input that is no GGUF file."""
     names = [name for name in (recipe.to, *(x.to for x in recipe.rules)) if name in GGUF_NAMES]
     if names or recipe.imatrix:

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lanewise.convert.losses import PART_VALUES, Caster, Losses
-from lanewise.convert.recipe import CastOptions, Recipe
+from lanewise.convert.recipe import CastOptions, ModelRecipe
 from lanewise.convert.weights import StoredTensor, Tensor, shared
 from lanewise.formats import FORMATS, Format
 from lanewise.outputs.signals import stop_if_signalled
@@ -191,14 +191,14 @@ _ROUTER_BIAS = re.compile(
 
 
 def plain_step(
-    tensor: StoredTensor, recipe: Recipe, is_model_narrow: bool = False
+    tensor: StoredTensor, recipe: ModelRecipe, is_model_narrow: bool = False
 ) -> ConversionStep:
     """The step for a tensor that means something on its own, and is to have a float type."""
     reason = _reason_to_keep(tensor, recipe, is_model_narrow)
     return CopyStep(tensor, reason) if reason else CastStep(tensor, recipe.cast_for(tensor))
 
 
-def _reason_to_keep(tensor: Tensor, recipe: Recipe, is_model_narrow: bool) -> str | None:
+def _reason_to_keep(tensor: Tensor, recipe: ModelRecipe, is_model_narrow: bool) -> str | None:
     source, to = tensor.float_format, recipe.cast_for(tensor).to
     if not source:
         return "its type"

@@ -19,7 +19,7 @@ from lanewise.convert.gguf.container import TYPES, Field, Gguf, read_model, size
 from lanewise.convert.gguf.mixes import Mix, fitting, reason_to_keep
 from lanewise.convert.losses import PART_VALUES, Losses
 from lanewise.convert.quantizing import BandQuantizer, not_finite
-from lanewise.convert.recipe import GGUF_NAMES, CastOptions, Recipe, is_type
+from lanewise.convert.recipe import GGUF_NAMES, CastOptions, ModelRecipe, is_type
 from lanewise.convert.steps import CastStep, ConversionStep, CopyStep, Reader, ResultBytes, bytes_of
 from lanewise.convert.weights import StoredTensor, Tensor, brief
 from lanewise.formats import FORMATS
@@ -33,7 +33,7 @@ _FILE_TYPES = {"float32": "ALL_F32", "float16": "MOSTLY_F16", "bfloat16": "MOSTL
 _FILE_TYPES |= {"q4_k": "MOSTLY_Q4_K_M", "q5_k": "MOSTLY_Q5_K_M"}
 
 
-def gguf_contents(path: Path, recipe: Recipe) -> Contents:
+def gguf_contents(path: Path, recipe: ModelRecipe) -> Contents:
     _check_options(recipe)
     model, paths = read_model(path)
     entries = importance.read_entries(recipe.imatrix) if recipe.imatrix else {}
@@ -66,7 +66,7 @@ def gguf_contents(path: Path, recipe: Recipe) -> Contents:
     return contents
 
 
-def _check_options(recipe: Recipe) -> None:
+def _check_options(recipe: ModelRecipe) -> None:
     for name in recipe.to, *(rule.to for rule in recipe.rules):
         if name not in (*GGUF_NAMES, *Gguf.floats):
             choices = ", ".join([*GGUF_NAMES, *Gguf.floats])
@@ -78,7 +78,7 @@ def _check_options(recipe: Recipe) -> None:
 
 
 def _step(
-    tensor: StoredTensor, recipe: Recipe, mix: Mix, entries: dict[str, StoredTensor]
+    tensor: StoredTensor, recipe: ModelRecipe, mix: Mix, entries: dict[str, StoredTensor]
 ) -> ConversionStep:
     if reason := "--keep" if recipe.keeps(tensor) else reason_to_keep(tensor):
         return CopyStep(tensor, reason)
@@ -95,7 +95,7 @@ def _step(
     return QuantizeStep(tensor, to, recipe.search, importance.entry_for(tensor, entries))
 
 
-def _cautions(steps: list[QuantizeStep], recipe: Recipe, guided: int) -> Iterator[str]:
+def _cautions(steps: list[QuantizeStep], recipe: ModelRecipe, guided: int) -> Iterator[str]:
     if again := sum(not step.sources[0].float_format for step in steps):
         yield (
             f"{again:,} of the tensors were quantized before, and their errors add up. A 16-bit "
