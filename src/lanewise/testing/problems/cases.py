@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,6 +26,7 @@ from lanewise.testing.running.trial import describe
 
 # What a reference raises for values that it does not take, or for a mistake that cannot be made.
 _REFUSALS = (NoRule, RuntimeError, IndexError, ValueError, AssertionError, TypeError)
+_FEWEST_FITTED, _FITTING_STEPS = 16, 8
 
 
 class _Unsound(ValueError):
@@ -212,6 +214,8 @@ class ProblemDefinition(Definition):
             return None
         types = map(format_of, reference.outline.output_types)
         arrays = tuple(x.numpy().astype(each.dtype) for x, each in zip(outputs, types, strict=True))
+        if mistake.number:
+            return _Fitted(arrays, mistake, reference, call, self._mistaken)
         return _Screened(arrays, bounded)
 
     def argument_names(self, call: Call) -> tuple[str, ...]:
@@ -249,6 +253,46 @@ class _Screened(Expected):
     @cached_property
     def _exact(self) -> Expected:
         return self.bounded()
+
+
+@dataclass(frozen=True)
+class _Fitted(Expected):
+    """A prediction for whichever value of one argument comes nearest to the outputs."""
+
+    mistake: Mistake
+    reference: Reference
+    call: Call
+    predict: Callable[[Mistake, Call], Expected | None]
+
+    def missed(self, actual: Outputs) -> Mask:
+        got, prediction = widen(actual[0]), None
+        # One number could be fitted to any few outputs.
+        if got.size >= _FEWEST_FITTED and math.isfinite(value := self._best(got)):
+            prediction = self.predict(
+                replace(self.mistake.with_number(value), number=None), self.call
+            )
+        return np.ones(got.shape, bool) if prediction is None else prediction.missed(actual)
+
+    def _best(self, got: Array) -> float:
+        """By Gauss and Newton's method. It stops when the error no longer falls."""
+
+        def outputs(value: float) -> Array:
+            rewriter = Rewriter(self.mistake.with_number(value))
+            return np.asarray(self.reference.exact(self.call.arrays, rewriter)[0], np.float64)
+
+        assert self.mistake.number is not None
+        value, least = self.mistake.number[1], np.inf
+        for _ in range(_FITTING_STEPS):
+            step = 1e-4 * (abs(value) or 1)
+            try:
+                y = outputs(value)
+                slope, error = (outputs(value + step) - y) / step, got - y
+            except _REFUSALS:
+                return math.nan
+            if not (size := np.vdot(error, error)) < 0.9 * least or not slope.any():
+                break
+            value, least = value + float(np.vdot(slope, error) / np.vdot(slope, slope)), size
+        return value
 
 
 class StatedShape(ProblemDefinition):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from torch import Tensor
 from lanewise.testing.problems.steps import Step
 
 Formula = Callable[..., Any]
+Shift = Literal["row", "tensor", "nothing"]
+"""What has its maximum subtracted before exp."""
 
 FORMULAS: dict[str, Formula] = {}
 NORMS = ("native_layer_norm", "native_group_norm", "native_batch_norm")
@@ -35,18 +37,20 @@ def _exact(x: Tensor) -> Tensor:
         return x.clone()
 
 
-def _peak(x: Tensor, axes: Any, is_shifted: bool) -> Tensor | int:
-    return _exact(x.amax(axes, keepdim=True).nan_to_num(0.0, 0.0, 0.0)) if is_shifted else 0
+def _peak(x: Tensor, axes: Any, shift: Shift) -> Tensor | int:
+    if shift == "nothing":
+        return 0
+    return _exact(x.amax(axes if shift == "row" else [], keepdim=True).nan_to_num(0.0, 0.0, 0.0))
 
 
-def _log_sum_exp(x: Tensor, axes: Any, is_shifted: bool) -> Tensor:
-    peak = _peak(x, axes, is_shifted)
+def _log_sum_exp(x: Tensor, axes: Any, shift: Shift) -> Tensor:
+    peak = _peak(x, axes, shift)
     return (x - peak).exp().sum(axes, keepdim=True).log() + peak
 
 
-def _softmax(x: Tensor, axis: int, is_safe: bool, is_shifted: bool) -> Tensor:
+def _softmax(x: Tensor, axis: int, is_safe: bool, shift: Shift) -> Tensor:
     """A safe one gives zeros for a row that is masked throughout."""
-    terms = (x - _peak(x, axis, is_shifted)).exp()
+    terms = (x - _peak(x, axis, shift)).exp()
     total = terms.sum(axis, keepdim=True)
     return terms / (total.masked_fill(_exact(total) == 0, 1) if is_safe else total)
 
@@ -58,9 +62,11 @@ class Spread:
     correction: float = 0
     is_one_pass: bool = False
     is_eps_outside: bool = False
+    is_centred: bool = True
 
     def moments(self, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
         mean, count = x.mean(axes, keepdim=True), math.prod(x.shape[axis] for axis in axes)
+        mean = mean if self.is_centred else torch.zeros_like(mean)
         if self.is_one_pass:
             squares = (x * x).sum(axes, keepdim=True) - mean * mean * count
         else:
@@ -145,22 +151,22 @@ def _product(step: Step) -> Tensor:
 
 
 @_formula("_softmax _safe_softmax _log_softmax")
-def _softmaxes(step: Step, is_shifted: bool = True) -> Tensor:
+def _softmaxes(step: Step, shift: Shift = "row") -> Tensor:
     x, axis = step["self"], step["dim"]
     if step.name == "_log_softmax":
-        return x - _log_sum_exp(x, axis, is_shifted)
-    return _softmax(x, axis, step.name == "_safe_softmax", is_shifted)
+        return x - _log_sum_exp(x, axis, shift)
+    return _softmax(x, axis, step.name == "_safe_softmax", shift)
 
 
 @_formula("logsumexp")
-def _logsumexp(step: Step, is_shifted: bool = True) -> Tensor:
+def _logsumexp(step: Step, shift: Shift = "row") -> Tensor:
     axes = step.axes
-    y = _log_sum_exp(step["self"], axes, is_shifted)
+    y = _log_sum_exp(step["self"], axes, shift)
     return y if step["keepdim"] else y.squeeze(axes)
 
 
 @_formula("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(step: Step, is_shifted: bool = True) -> Any:
+def _attention(step: Step, shift: Shift = "row") -> Any:
     query, key, value = step["query"], step["key"], step["value"]
     if (heads := query.shape[-3] // key.shape[-3]) > 1:
         key, value = (each.repeat_interleave(heads, -3) for each in (key, value))
@@ -171,7 +177,7 @@ def _attention(step: Step, is_shifted: bool = True) -> Any:
         scores = scores.masked_fill(is_later, -torch.inf)
     if step["attn_mask"] is not None:
         scores = scores + step["attn_mask"]
-    return _softmax(scores, -1, True, is_shifted) @ value, scores.new_empty(scores.shape[:-1])
+    return _softmax(scores, -1, True, shift) @ value, scores.new_empty(scores.shape[:-1])
 
 
 @_formula("gelu")

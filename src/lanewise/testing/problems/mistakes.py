@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,10 @@ _POOLS = ("max_pool2d_with_indices", "max_pool3d_with_indices")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution", _ATTENTION)
 _PLUMBING = ("clone", "copy_", "_to_copy", "lift_fresh", "empty", "empty_like", "zeros_like")
 _NOT_OPTIONS = ("keepdim", "dtype", "dim", "memory_format", "stride", "half_to_float")
+_NUMBERS = (
+    *("negative_slope", "alpha", "beta", "delta", "eps", "scale", "other", "exponent"),
+    *("min", "max", "min_val", "max_val"),
+)
 _NAMES = {_ATTENTION: "attention", "addmm": "linear", "mm": "matmul", "bmm": "matmul"}
 
 
@@ -36,6 +41,12 @@ class Mistake:
     rewrite: Rewrite
     is_unstable: bool = False
     """Whether it is right in exact arithmetic, and only rounds or overflows more."""
+    number: tuple[str, float] | None = None
+    """An argument and its right value, if the mistake is another value that must be fitted."""
+
+    def with_number(self, value: float) -> Mistake:
+        assert self.number is not None
+        return replace(self, rewrite=_with(**{self.number[0]: value}))
 
 
 class Rewriter(Interceptor):
@@ -62,6 +73,7 @@ def mistakes_in(steps: list[tuple[Step, Any]]) -> list[Mistake]:
     found: list[Mistake] = []
     names = [_spoken(step) for step, _ in steps]
     seen: Counter[str] = Counter()
+    before = ""
     for place, (step, result) in enumerate(steps[:_MOST_STEPS]):
         seen[names[place]] += 1
         what = f"`{names[place]}`"
@@ -70,11 +82,48 @@ def mistakes_in(steps: list[tuple[Step, Any]]) -> list[Mistake]:
         for find in (_particular, _general):
             found += [Mistake(name, here, rewrite) for name, rewrite in find(step, result, what)]
         found += [Mistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
+        for name, value in _numbers(step):
+            words = f"uses another value than {value:g} for the `{name}` of {what}"
+            found.append(Mistake(words, here, Step.run, number=(name, value)))
+        if place and step.first is tree_leaves(steps[place - 1][1])[0]:
+            both = frozenset([place - 1, place])
+            found.append(Mistake(f"applies {what} before {before}, not after it", both, _Swap()))
+        before = what
     products = frozenset(n for n, (step, _) in enumerate(steps) if step.name in _PRODUCTS)
     for name, narrow in _NARROWINGS.items() if products else ():
         rewrite = partial(_with_narrow_factors, narrow)
         found.append(Mistake(f"rounds the factors of its products to {name}", products, rewrite))
-    return sorted(found, key=lambda each: each.is_unstable)
+    return sorted(found, key=lambda each: (each.is_unstable, each.number is not None))
+
+
+class _Swap:
+    """Rewrites two steps in a row so that the second comes first."""
+
+    def __init__(self) -> None:
+        self._earlier: tuple[Step, Tensor] | None = None
+
+    def __call__(self, step: Step) -> Any:
+        result = step.run()
+        if self._earlier is None or step.first is not self._earlier[1]:
+            self._earlier = step, tree_leaves(result)[0]
+            return result
+        earlier, self._earlier = self._earlier[0], None
+        swapped = earlier.run_on(tree_leaves(step.run_on(earlier.first))[0])
+        return _first_changed(result, lambda y: tree_leaves(swapped)[0].reshape(y.shape))
+
+
+def _numbers(step: Step) -> Iterator[tuple[str, float]]:
+    """Its real arguments. A wrong factor is left to the causes that any kernel gets."""
+    for argument in () if step.name in ("mul", "div") else step.operator._schema.arguments:
+        name, value = argument.name, step[argument.name]
+        is_factor = name in ("alpha", "beta") and step.name.startswith(("add", "sub", "rsub"))
+        if (
+            name in _NUMBERS
+            and not is_factor
+            and type(value) in (int, float)
+            and math.isfinite(value)
+        ):
+            yield name, float(value)
 
 
 def _spoken(step: Step) -> str:
@@ -132,9 +181,17 @@ def _particular(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewri
     if name in NORMS:
         yield f"divides the variance of {what} by n - 1", _norm(correction=1)
         yield f"adds eps outside the square root in {what}", _norm(is_eps_outside=True)
+        yield f"does not subtract the mean in {what}", _norm(is_centred=False)
         yield f"leaves eps out of {what}", _with(eps=0.0)
         for eps in (e for e in (1e-3, 1e-4, 1e-5, 1e-6, 1e-8) if e != step["eps"]):
             yield f"uses eps={eps:g} in {what}, not {step['eps']:g}", _with(eps=eps)
+    if name == "native_group_norm":
+        yield f"takes the statistics of {what} over all channels", _with(group=1)
+        yield f"takes the statistics of {what} over each channel", lambda s: s.run(group=s["C"])
+    if name == "native_layer_norm" and len(step["normalized_shape"]) > 1:
+        yield f"takes the statistics of {what} over the last axis alone", _norm_of_rows
+    if name in _FORMS:
+        yield from ((words.format(what), rewrite) for words, rewrite in _FORMS[name].items())
     if name == "native_batch_norm" and step["running_mean"] is not None:
         kind = "running statistics, not the batch's," if step["training"] else "batch's statistics"
         yield f"uses the {kind} in {what}", _with(training=not step["training"])
@@ -159,15 +216,47 @@ def _particular(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewri
             yield f"pads {what} in {mode} mode, not with zeros", partial(_padded, mode)
     if name == _ATTENTION:
         yield f"does not scale the scores of {what}", _with(scale=1.0)
+        words = f"scales the scores of {what} by 1/d, not 1/√d"
+        yield words, lambda s: s.run(scale=1 / s.first.shape[-1])
+    if name.startswith("avg_pool") and step["ceil_mode"]:
+        words = f"divides by the whole window where {what} overhangs the edge"
+        yield words, lambda s: s.run(divisor_override=math.prod(s["kernel_size"]))
     if name in ("triu", "tril"):
         for shift in (-1, 1):
             yield f"has the diagonal of {what} off by one", _with(diagonal=step["diagonal"] + shift)
 
 
+def _norm_of_rows(step: Step) -> Any:
+    y = functional.layer_norm(step.first, step.first.shape[-1:], eps=step["eps"])
+    return _first_changed(step.run(), lambda _: y * step["weight"] + step["bias"])
+
+
+def _squared(step: Step) -> Tensor:
+    losses = torch.ops.aten.mse_loss(step.first, step["target"], step["reduction"])
+    return losses / (2 * (step["beta"] or 1))
+
+
+_FORMS: dict[str, dict[str, Rewrite]] = {
+    "hardswish": {"has no upper limit in {}": lambda s: s.first * (s.first + 3).relu() / 6},
+    "hardsigmoid": {
+        "has no upper limit in {}": lambda s: (s.first + 3).relu() / 6,
+        "has a slope of 0.2 in {}": lambda s: (0.2 * s.first + 0.5).clamp(0, 1),
+    },
+    "hardtanh": {
+        "has no upper limit in {}": _with(max_val=math.inf),
+        "has no lower limit in {}": _with(min_val=-math.inf),
+    },
+    "smooth_l1_loss": {"has no linear branch in {}": _squared},
+    "huber_loss": {"has no linear branch in {}": _squared},
+}
+
+
 def _unstable(step: Step, what: str) -> Iterator[tuple[str, Rewrite]]:
     if step.name in (*_SOFTMAXES, _ATTENTION):
         name = f"overflows or underflows: it does not subtract the maximum before exp in {what}"
-        yield name, partial(FORMULAS[step.name], is_shifted=False)
+        yield name, partial(FORMULAS[step.name], shift="nothing")
+        name = f"underflows: it subtracts the whole tensor's maximum, not each row's, in {what}"
+        yield name, partial(FORMULAS[step.name], shift="tensor")
     if step.name in (*NORMS, "var", "std", "var_mean", "std_mean"):
         name = f"finds the variance of {what} as E[x²] - E[x]², which cancels"
         yield name, _norm(is_one_pass=True)

@@ -83,6 +83,9 @@ class Step:
     def run(self, /, **changes: Any) -> Any:
         return self.operator(**{**self.arguments, **changes})
 
+    def run_on(self, first: Tensor) -> Any:
+        return self.run(**{self.operator._schema.arguments[0].name: first})
+
     def with_tensors(self, change: Any) -> Step:
         def changed(value: Any) -> Any:
             if isinstance(value, list | tuple):
