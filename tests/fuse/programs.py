@@ -1,5 +1,6 @@
 """Random programs, as source text, and the comparison of a fused function with its definition."""
 
+import re
 import warnings
 from functools import partial
 
@@ -115,4 +116,60 @@ def random_program(seed, forms, length):
         lines.append(f"{name} = {line}")
         names.append(name)
     returned = pick([names[-1], f"{names[-1]}, {pick(names)}", ", ".join(names[3::2])])
+    return "\n    ".join([*lines, f"return {returned}"]), arguments
+
+
+# In these statements N is a new name, Y an array that the program has made, and A and B any arrays.
+# S stands for a slice, and X for an axis.
+STATEMENTS = """
+    N = A + B; N = A * 0.5 - B; N = np.tanh(A); N = A // 0.3; N = np.where(A > B, A, 1)
+    N = A[S]; N = A[..., S]; N = Y[S, S]; N = Y[:, S]; N = A[2]; N = A[..., -1, None]; N = Y.T
+    N = A[1:] - A[:-1]; N = A[:, 2:] + A[:, :-2] * A[:, 1:-1]; N = A[2:] + A[:-2] * A[1:-1]
+    N = A[:-1:2] + A[1::2]; N = np.flip(A, X); N = np.diff(A, axis=X); N = np.roll(A, 2, X)
+    N = np.pad(A, 1); N = np.pad(A, (2, 1), 'edge'); N = np.pad(A, 2, 'reflect'); N = A - A[0]
+    N = np.pad(A, 1, 'wrap'); N = np.stack([A, B], X); N = np.concatenate([A, B], X); N = Y.ravel()
+    N = A.reshape(-1, 2, A.shape[-1]); N = A.reshape(-1, A.shape[-1]); N = np.repeat(A, 2, X)
+    N = A - A.mean(X, keepdims=True); N = A.sum(X); N = A / A.max(); N = A.max(X); N = A.var(X)
+    N = A.argmax(X); N = np.cumsum(A, X); N = np.zeros_like(A); N = A[A > 0].sum() + B
+    N = A.ravel()[(B > 0) * 3]; N = np.interp(A, [-2, 0, 3], [1, 0, 5]); N = np.gradient(A, axis=X)
+    N = lw.avg_pool(A, 3, 1, 1, axes=(0, 1)); N = lw.max_pool(A, 2, axes=(0, 1), ceil_mode=True)
+    N = lw.max_pool(A, 3, 2, 1, axes=(0, 1), return_indices=True)[1]; N = lw.normal(A, seed=SEED)
+    N = lw.dequantize(lw.quantize(A, 'mxfp4')); N = lw.dequantize(lw.quantize(A, 'int8'))
+    N = Y.T; N = A.copy()
+    Y += B; Y[S] = 1; Y[1:] += A[:-1]; Y[:-1] = Y[1:]; Y[..., S] *= 2; Y[A > 0] = 3; Y[0] = A[-1]
+    Y[B < 0] += 1; Y[A > 0] = B[A > 0]; Y[1:-1, 1:-1] = A[2:, :-2]; np.minimum(A, 2, out=Y)
+"""
+SLICES = ["1:", ":-2", "::2", "1::2", "::-1", "3:-1", "2::3", ":5", "-2:"]
+
+
+def random_array_program(seed, length):
+    """Views, writes and all that moves data. A line that NumPy refuses is drawn again."""
+    rng = np.random.default_rng(seed)
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    shape = pick([(96, 70), (61, 33), (150, 3), (40, 24, 3), (3, 50, 40)])
+    arguments = [noise(shape, "float32", seed + n, special=0) for n in range(2)]
+    arguments[1] = pick([np.asarray, np.asfortranarray, lambda x: x[::-1]])(arguments[1])
+    statements = [x.strip() for x in STATEMENTS.strip().replace("\n", ";").split(";")]
+    lines, names, own = ["def program(v0, v1):", "v2 = v0 * 2"], ["v0", "v1", "v2"], ["v2"]
+    while len(lines) < 2 + length:
+        form, name = pick(statements), f"v{len(names)}"
+        line = re.sub(r"\bS\b", lambda _: pick(SLICES), form)
+        words = {"N": name, "Y": pick(own), "X": pick(["0", "-1", "1"]), "SEED": str(len(lines))}
+        words |= {"A": pick(names + names[-1:] * 5), "B": pick(names)}
+        line = re.sub(r"\b(?:[ABNXY]|SEED)\b", lambda found: words[found[0]], line)  # noqa: B023
+        copies = [x.copy() for x in arguments]
+        try:
+            last = name if "N" in form else words["Y"]
+            y = as_defined(define("\n    ".join([*lines, line, f"return {last}"])), *copies)
+        except (TypeError, ValueError, IndexError):
+            continue
+        if 8 <= y.size <= 100_000 and all(map(np.array_equal, copies, arguments)):
+            lines.append(line)
+            names += [name] * ("N" in form)
+            # Writing to a merged reshape is refused, so those are only read.
+            own += [name] * ("N" in form and not re.match(r"N = (A|Y\.ravel|np\.flip)", form))
+    returned = pick([names[-1], f"{names[-1]}, {pick(names)}", f"{pick(own)}, {names[-1]}"])
     return "\n    ".join([*lines, f"return {returned}"]), arguments

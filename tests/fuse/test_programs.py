@@ -1,5 +1,7 @@
 """A fused function has the bits of the undecorated one, whatever it computes."""
 
+import re
+
 import mpmath
 import numpy as np
 import pytest
@@ -13,11 +15,13 @@ from fuse.programs import (
     UNARY,
     as_defined,
     assert_fuses,
+    assert_obeys,
     define,
+    random_array_program,
     random_program,
 )
 from ops.inputs import any_bits, noise, specials
-from ops.judge import CPU_TARGETS, assert_same, mostly_slow
+from ops.judge import CPU_TARGETS, assert_same, mostly_slow, results
 
 import lanewise as lw
 from lanewise.formats import FORMATS
@@ -196,3 +200,32 @@ def test_random_programs_with_operators(seed, monkeypatch):
     source, arguments = random_program(seed, ELEMENTWISE + OPERATORS * 5, length=5)
     with lw.use_target(CPU_TARGETS[seed % len(CPU_TARGETS)]):
         assert_fuses(define(source), *arguments, context=source)
+
+
+def fused_unless_aliased(source, arguments):
+    """None if the program writes where NumPy's strides decide what else sees that."""
+    try:
+        return assert_obeys(define(source), *arguments, context=source)
+    except TypeError as error:
+        if "reshaped form" not in str(error) or not re.search("reshape|ravel", source):
+            raise
+    return None
+
+
+@pytest.mark.parametrize("seed", mostly_slow(range(30), 0, 1))
+def test_random_programs_of_views_and_writes(seed, monkeypatch):
+    room = (2048, 8192, 1024)[seed % 3]
+    monkeypatch.setattr(PipelineSchedule, "choose", lambda self: PipelineConfig(room))
+    with lw.use_target(CPU_TARGETS[seed % len(CPU_TARGETS)]):
+        fused_unless_aliased(*random_array_program(seed, length=6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(30, 40))
+def test_random_programs_on_dask(seed):
+    da = pytest.importorskip("dask.array")
+    source, arguments = random_array_program(seed, length=5)
+    if fused := fused_unless_aliased(source, arguments):
+        lazy = results(fused(da.from_array(arguments[0], 29), da.from_array(arguments[1], 40)))
+        computed = da.compute(*lazy, scheduler="sync")
+        assert_same(results(fused(*arguments)), tuple(map(np.asarray, computed)), source)

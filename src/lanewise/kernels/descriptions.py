@@ -38,6 +38,8 @@ Operands = Sequence[Operand]
 # of it for each cell that it unrolls. Past these many instructions a temporary costs less.
 _MOST_REPEATED, _MOST_COPIED = 36, 400
 _MOST_UNROLLED_CELLS = 49
+# A reduction's kernels have many copies of their load too, which would take seconds to compile.
+_MOST_IN_ROWS, _MOST_IN_A_REDUCTION = 30, 80
 
 
 class Operation(ABC):
@@ -247,6 +249,14 @@ class Reduce(_WithReducer):
         outputs = each.outputs + (result,) * len(reducer.results)
         return each._replace(units=units, outputs=outputs, merges=True)
 
+    def after(self, work: Map, *inputs: Layout) -> Description | None:
+        """Where there are rows to cut into tiles, a temporary stays in the cache."""
+        if (both := super().after(work, *inputs)) is None:
+            return None
+        has_rows = len(self.axes) < len(broadcast_shape(inputs))
+        most = _MOST_IN_ROWS if has_rows else _MOST_IN_A_REDUCTION
+        return both if weight_of(work.body) <= most else None
+
     def schedule(self, target: Target, inputs: Operands, outputs: Operands) -> Schedule[Any]:
         with IMPORT_LOCK:
             from lanewise.kernels.schedules.reduce import ReduceSchedule
@@ -319,6 +329,8 @@ class Window(_WithReducer):
         return part._storing(Map(body, self.reducer.results, parameters))
 
     def after(self, work: Map, *inputs: Layout) -> Description | None:
+        if (both := super().after(work, *inputs)) is None:
+            return None
         windows = [each for each in self.windows if isinstance(each, WindowAxis)]
         repeats = math.prod(max(each.size / each.stride, 1) for each in windows)
         cells = math.prod(each.size for each in windows)
@@ -327,8 +339,7 @@ class Window(_WithReducer):
         shape = broadcast_shape(inputs)
         others = [layout.broadcast(shape) for layout in inputs[1:]]
         varies = any(other.strides[axis] for other in others for axis in self.axes)
-        suits = is_cheap and inputs[0].shape == shape and not varies
-        return super().after(work, *inputs) if suits else None
+        return both if is_cheap and inputs[0].shape == shape and not varies else None
 
     def axis_order(self, rank: int) -> list[int]:
         """The order in which the window schedule takes the axes: the pooled ones last."""

@@ -198,13 +198,15 @@ class _Joiner:
             if is_alone and isinstance(piece.call and piece.call.description, Assembled):
                 # Nothing else sees the array as it was, so it is updated in place.
                 self._arrays[piece], self._levels[piece] = array, level + is_background
-            elif len(work.views) == 1:
-                # The copy that reshapes an input may turn out needless, so it shares no kernel.
-                self._drafts.append(_MapDraft(view.shape, level))
-                self._store(piece, Use(array, view), self._drafts[-1])
+                continue
+            # Pieces share a kernel only for the work that they may share. One that fills an edge,
+            # or is only copied, would just tie distant parts of the array to one tile.
+            is_large = 1 < len(work.views) > value.layout.size / max(4 * piece.layout.size, 1)
+            if is_large and isinstance(piece.call and piece.call.description, Map):
+                draft = self._draft(piece.layout._replace(swapped=False), level + is_background)
             else:
-                layout = piece.layout._replace(swapped=False)
-                self._store(piece, Use(array, view), self._draft(layout, level + is_background))
+                self._drafts.append(draft := _MapDraft(view.shape, level + is_background))
+            self._store(piece, Use(array, view), draft)
 
     def _loader(self, operand: TracedValue, level: int) -> _MapDraft | None:
         """A kernel for one reader alone, which may then do that work as it loads."""

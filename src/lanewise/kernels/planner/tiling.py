@@ -126,19 +126,31 @@ class Cut:
     @staticmethod
     def of(nodes: Sequence[BoundStep], array: int, axis: int, extent: int) -> Cut:
         """Takes in as many of the nodes as it can. The others must be able to run before them."""
-        cut, read = Cut(extent, {array: Along(axis, Fraction(1))}), set[int]()
-        needed_whole, skipped = set[int](), 0
+        cut = Cut(extent, {array: Along(axis, Fraction(1))})
+        if cut._scan(nodes, is_final=False):
+            # A step that gives another result may read arrays that were not yet known to follow.
+            cut = Cut(extent, cut.arrays)
+            cut._scan(nodes, is_final=True)
+            used = {port.array for node in cut.work for port in node.ports}
+            cut.arrays = {array: along for array, along in cut.arrays.items() if array in used}
+        return cut
+
+    def _scan(self, nodes: Sequence[BoundStep], is_final: bool) -> bool:
+        """Unless it is final, it ignores steps that the pass has no link to, and says if it did."""
+        read, needed_whole, skipped, has_ignored = set[int](), set[int](), 0, False
         for node in reversed(nodes):
             is_free = needed_whole.isdisjoint(port.array for port in node.outputs)
-            if is_free and cut._take(node, read):
-                needed_whole.update(x.array for x in node.inputs if not cut._can_read(node, x))
+            if is_free and self._take(node, read):
+                needed_whole.update(x.array for x in node.inputs if not self._can_read(node, x))
                 read.update(port.array for port in node.inputs)
                 skipped = 0
-            elif (skipped := skipped + 1) > _MOST_SKIPPED or not cut.work:
+            elif (skipped := skipped + 1) > _MOST_SKIPPED or not self.work:
                 break
-            else:
+            elif is_final or any(x.array in read or x.array in self.arrays for x in node.ports):
                 needed_whole.update(port.array for port in node.ports)
-        return cut
+            else:
+                has_ignored = True
+        return has_ignored
 
     def _take(self, node: BoundStep, read: Collection[int]) -> bool:
         """A step whose results the pass does not read is taken for an input that it shares."""
