@@ -104,8 +104,8 @@ def test_new_numbers_need_no_run_unless_python_uses_their_values():
     sensor = Sensor(X, TABLE)
 
     def function(x, time, seed, width):
-        y = lw.normal(sensor.corrected(x) * (time / 2 - 1), -time + 99, seed=seed + 1)
-        return lw.normal(y, seed=seed) * math.sqrt(width)
+        y = lw.normal(sensor.corrected(x) * np.exp(-time / 2), math.sqrt(time), seed=seed ^ 1)
+        return lw.normal(y, seed=seed) * max(width, 2) ** 0.5
 
     def call():
         sensor.gain += 1
@@ -129,6 +129,9 @@ def test_new_numbers_need_no_run_unless_python_uses_their_values():
         (lambda x, n: (x > 1) ** n, 3, 2),
         (lambda x, n: x * (1 / n), 1, 0),
         (lambda x, n: x + n, 1, 0.5),
+        (lambda x, n: x * 2**n, 1, -1),
+        (lambda x, n: x * math.log(n), 1, 0),
+        (lambda x, n: x * math.isfinite(n), 1.0, math.inf),
         (lambda x, n: x + n, 1, np.int64(1)),
         (lambda x, n: x * n, np.float32(1), np.float64(1)),
         (lambda x, n: x + 1 if n % 9 else x, 1, 9),
@@ -224,7 +227,7 @@ def test_a_changed_module_or_builtin_is_seen(monkeypatch):
 
 def test_what_a_function_changes_is_changed_once_in_each_call(capsys):
     def make():
-        sensor, log, weights, count = Sensor(X, X), [], np.ones(2000), 0
+        sensor, log, weights, count = Sensor(X, X), [], np.ones((10, 2000)), 0
 
         def counts(x):
             sensor.frames += 1

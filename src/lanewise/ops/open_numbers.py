@@ -10,19 +10,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
+
 from lanewise.lang import F64, I64, Lanes, constant
 from lanewise.ops.dispatch import TRACE
-from lanewise.runtime.libraries import is_array
+from lanewise.runtime.libraries import package_of
 
 Arguments = Mapping[str, Lanes]
 
+# Compiled code can compute only these.
+_COMPILED = operator.add, operator.sub, operator.mul, operator.truediv, operator.neg
 
-def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], ...]:
+
+def _methods(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], ...]:
     def forward(self: OpenNumber, other: Any) -> Any:
-        return _combined(function, self, other)
+        return applied(function, self, other)
 
     def reflected(self: OpenNumber, other: Any) -> Any:
-        return _combined(function, other, self)
+        return applied(function, other, self)
 
     return forward, reflected
 
@@ -32,13 +37,9 @@ def needs_value(*_: Any, **__: Any) -> NoReturn:
     raise error if (trace := TRACE.get()) is None else trace.refused(error)
 
 
-def _only_with_arrays(self: OpenNumber, other: Any, *_: Any) -> Any:
-    return NotImplemented if is_array(other) else needs_value()
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class OpenNumber:
-    """It takes +, -, * and /. Any other use in Python is a `TypeError`, so none goes unseen."""
+    """It takes arithmetic. Any use that needs its value is a `TypeError`, so none goes unseen."""
 
     stand_in: int | float
     """What the trace is made with."""
@@ -48,14 +49,31 @@ class OpenNumber:
     source: str = ""
     """The guards of a fused function that compute it in Python, and its name there."""
 
-    __add__, __radd__ = _arithmetic(operator.add)
-    __sub__, __rsub__ = _arithmetic(operator.sub)
-    __mul__, __rmul__ = _arithmetic(operator.mul)
-    __truediv__, __rtruediv__ = _arithmetic(operator.truediv)
+    __add__, __radd__ = _methods(operator.add)
+    __sub__, __rsub__ = _methods(operator.sub)
+    __mul__, __rmul__ = _methods(operator.mul)
+    __truediv__, __rtruediv__ = _methods(operator.truediv)
+    __floordiv__, __rfloordiv__ = _methods(operator.floordiv)
+    __mod__, __rmod__ = _methods(operator.mod)
+    __pow__, __rpow__ = _methods(operator.pow)
+    __and__, __rand__ = _methods(operator.and_)
+    __or__, __ror__ = _methods(operator.or_)
+    __xor__, __rxor__ = _methods(operator.xor)
+    __lshift__, __rlshift__ = _methods(operator.lshift)
+    __rshift__, __rrshift__ = _methods(operator.rshift)
 
-    def __neg__(self) -> OpenNumber:
-        negated: OpenNumber = _combined(operator.neg, self)
-        return negated
+    def __neg__(self) -> Any:
+        return applied(operator.neg, self)
+
+    def __abs__(self) -> Any:
+        return applied(abs, self)
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if _is_traced(other) else needs_value()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        is_plain = method == "__call__" and not options
+        return applied(ufunc, *operands) if is_plain else needs_value()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -70,18 +88,24 @@ class OpenNumber:
             raise AttributeError(name)
         needs_value()
 
-    __bool__ = __float__ = __int__ = __index__ = __abs__ = __round__ = __format__ = needs_value
-    __hash__ = __repr__ = __invert__ = __pos__ = __trunc__ = needs_value
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _only_with_arrays
-    __pow__ = __rpow__ = __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _only_with_arrays
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _only_with_arrays
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __divmod__ = _only_with_arrays
+    __bool__ = __float__ = __int__ = __index__ = __round__ = __trunc__ = needs_value
+    __hash__ = __repr__ = __format__ = __invert__ = __pos__ = __divmod__ = needs_value
+    __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__
 
 
-def _combined(function: Callable[..., Any], *operands: Any) -> Any:
-    if not all(type(x) in (int, float, OpenNumber) for x in operands):
-        return NotImplemented if any(map(is_array, operands)) else needs_value()
-    stand_in = function(*(x.stand_in if type(x) is OpenNumber else x for x in operands))
+def applied(function: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    """The result of a function that has no state, on numbers of which some may be open."""
+    opened = [x for x in operands if type(x) is OpenNumber]
+    if not opened:
+        return function(*operands, **options)
+    if any(map(_is_traced, operands)):
+        return NotImplemented
+    guards, known = opened[0].guards, [x.stand_in if type(x) is OpenNumber else x for x in operands]
+    is_compiled = function in _COMPILED and all(type(x) in (int, float) for x in known)
+    if options or not all(map(is_number, known)) or not (guards or is_compiled):
+        needs_value()
+    if not is_number(stand_in := function(*known)):
+        needs_value()
     kind = F64 if isinstance(stand_in, float) else I64
 
     def lanes(arguments: Arguments) -> Any:
@@ -90,8 +114,19 @@ def _combined(function: Callable[..., Any], *operands: Any) -> Any:
 
         return function(*map(of, operands))
 
-    guards = next(x for x in operands if type(x) is OpenNumber).guards
     if guards is None:
         return OpenNumber(stand_in, lanes)
     names = (x.source if type(x) is OpenNumber else guards.constant(x) for x in operands)
-    return OpenNumber(stand_in, lanes, guards, guards.call(function, *names))
+    source = guards.call(function, *names)
+    if not is_compiled:  # Its type may depend on its values, as that of `2 ** n` does.
+        guards.require(f"type({source}) is {guards.constant(type(stand_in))}")
+    return OpenNumber(stand_in, lanes, guards, source)
+
+
+def is_number(value: Any) -> bool:
+    kind = type(value)
+    return kind is int or kind is float or issubclass(kind, np.integer | np.floating)
+
+
+def _is_traced(value: Any) -> bool:
+    return package_of(type(value)) == "fusion"  # type: ignore[arg-type]

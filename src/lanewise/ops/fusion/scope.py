@@ -36,7 +36,7 @@ from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, Trace
 from lanewise.ops.fusion.tracer import REPLACEMENTS, TYPE_REPLACEMENTS, Tracer, refuse, value_of
 from lanewise.ops.noise import is_fresh
-from lanewise.ops.open_numbers import OpenNumber
+from lanewise.ops.open_numbers import OpenNumber, applied, is_number
 from lanewise.ops.registry import is_fused, operator_of
 from lanewise.runtime.libraries import is_array, package_of
 
@@ -179,7 +179,7 @@ class Scope:
         guards, kind = self.guards, type(value)
         if len(guards.lines) > _MOST_GUARDS:
             self.leave()
-        if kind is int or kind is float or issubclass(kind, np.number):
+        if is_number(value):
             self.numbers[name] = value
             if name in self._opened:
                 guards.require(f"type({source}) is {guards.constant(kind)}")
@@ -209,6 +209,8 @@ class Scope:
         if self._replaces_types and function in TYPE_REPLACEMENTS:
             self._has_replaced_a_type = True
             return TYPE_REPLACEMENTS[function]
+        if self._opened and getattr(function, "__module__", None) == "math":
+            return partial(applied, function)
         return REPLACEMENTS.get(function, function)
 
     def _remember(self, value: Any, source: str, stand_in: Any) -> Any:

@@ -7,6 +7,7 @@ used, so they read a copy that was taken at the use.
 from __future__ import annotations
 
 import mmap
+import weakref
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,27 @@ from lanewise.runtime.arrays import evaluate
 from lanewise.runtime.libraries import library_of, package_of
 from lanewise.runtime.view import View
 
+# To compare a large array with its copy from the last call takes far less than to fill new pages.
+_LEAST_KEPT_BYTES = 128 << 10
+_KEPT: dict[int, Any] = {}
+"""The latest copy of each large NumPy array that is alive, by its `id`. No copy ever changes."""
+
 
 def snapshot(array: Any, name: str, earlier: Any = None) -> Any:
     """A copy in the array's own library. An `earlier` one is given back if it is still true."""
+    if (
+        type(array) is not np.ndarray
+        or array.nbytes < _LEAST_KEPT_BYTES
+        or _is_read_only_file(array)
+    ):
+        return _copy_of(array, name, earlier)
+    if id(array) not in _KEPT:
+        weakref.finalize(array, _KEPT.pop, id(array), None)
+    copy = _KEPT[id(array)] = _copy_of(array, name, _KEPT.get(id(array)))
+    return copy
+
+
+def _copy_of(array: Any, name: str, earlier: Any) -> Any:
     package = package_of(array.__class__)
     if package == "dask":
         return earlier if earlier is not None and earlier.name == array.name else array.copy()
@@ -55,7 +74,7 @@ def _overlapping_memory(view: View) -> NDArray[Any] | None:
 
 def _are_equal(a: View, b: View) -> bool:
     """Whether they have the same bits. To compare two on a device would make the host wait."""
-    if a.device != "cpu" or (a.layout.shape, a.layout.format) != (b.layout.shape, b.layout.format):
+    if a.device != "cpu" or a.layout._replace(strides=()) != b.layout._replace(strides=()):
         return False
     first, second = _overlapping_memory(a), _overlapping_memory(b)
     if first is None or second is None or a.layout != b.layout:
