@@ -87,6 +87,44 @@ def test_an_axis_of_a_later_xarray_argument_keeps_its_meaning():
         lw.fuse(lambda a, b, c: a * b * c)(x, rising, falling)
 
 
+def test_xarrays_names_are_followed_through_views_and_reductions():
+    xarray = pytest.importorskip("xarray")
+    bare = xarray.DataArray(np.arange(9.0).reshape(3, 3) ** 2, dims=("y", "x"))
+    indexed = bare.assign_coords(y=[1, 2, 3], x=[4, 5, 6])
+    for function, x in (
+        (lambda a: a.T * 2, indexed),
+        (lambda a: (a - a[0]).sum(axis=0), indexed),
+        (lambda a: a[1:] - a[:-1], bare),
+    ):
+        xarray.testing.assert_equal(function(x).reset_coords(drop=True), lw.fuse(function)(x))
+    for function, x in (
+        (lambda a: a[1:] - a[:-1], indexed),
+        (lambda a: a - a[:, 0], bare),
+        (lambda a: a[1:, 1:] + a[1:, 1:].T, bare),
+    ):
+        with pytest.raises(TypeError, match="different names or coordinates"):
+            lw.fuse(function)(x)
+
+
+def test_arrays_of_any_library_may_be_held():
+    torch, da = pytest.importorskip("torch"), pytest.importorskip("dask.array")
+
+    class Scaling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.full((70,), 2.0))
+
+        @lw.fuse
+        def forward(self, x):
+            return x * self.gain
+
+    assert_same(DARK * 2, Scaling()(torch.from_numpy(DARK)).numpy())
+    frames = {"lazy": da.from_array(DARK), "eager": DARK}
+    product = lw.fuse(lambda x, frames, name: x * frames[name])
+    assert_same(DARK * DARK, product(DARK, frames, "lazy").compute())
+    assert type(product(DARK, frames, "eager")) is np.ndarray
+
+
 def test_pandas_arrays_must_have_the_same_labels():
     pd = pytest.importorskip("pandas")
     table = pd.DataFrame(DARK[:2, :3], index=["a", "b"], columns=["x", "y", "z"])

@@ -47,6 +47,13 @@ class Sensor:
     read = lw.fuse(corrected)
 
 
+class Doubling(Sensor):
+    def corrected(self, raw):
+        from math import tau
+
+        return super().corrected(raw) * tau if self else raw
+
+
 def helper(x, power=2, *, shift=1.0):
     return x**power + shift
 
@@ -72,6 +79,7 @@ ORDINARY = {
     "containers": lambda x, n: sum(SETTINGS["frames"]) * SETTINGS["gain"] + x,
     "an enum": lambda x, n: x * Mode.HIGH.value if Mode.LOW is not Mode.HIGH else x,
     "a named tuple": lambda x, n: Pair(x + n, x),
+    "a subclass": lambda x, n, s=Doubling(X, TABLE): s.corrected(x),  # noqa: B008
     "an object": lambda x, n, s=Sensor(X, TABLE): s.read(x) + s.corrected(x),  # noqa: B008
 }
 
@@ -297,6 +305,10 @@ def test_one_array_that_is_given_twice_is_one_object():
     with pytest.raises(ValueError, match="make a new plan"):
         lw.plan(fused, X, X)(X, X)
     assert_same(X + other, lw.plan(lw.fuse(lambda a, b: a + b), X, X)(X, other))
+
+
+def test_asarray_is_taken_in_a_function_that_has_state():
+    assert_fuses(lambda x: np.asarray(x) + np.random.default_rng(0).random(np.array([2000])), X)
 
 
 def test_type_sees_an_array():

@@ -160,27 +160,34 @@ def _followed(
         by_axis: dict[int, Hashable] = {}
         intact, is_cut = set(), any(x.is_cut for x in operands)
         agrees = not is_cut or sum(bool(x.names) for x in operands) < 2
-        for operand, reaches in zip(operands, footprint.inputs, strict=True):
-            for dim, reach in zip(operand.names, reaches, strict=True):
+        has_lost_a_name = False
+        for operand, value, reaches in zip(operands, each.operands, footprint.inputs, strict=True):
+            for dim, extent, reach in zip(operand.names, value.layout.shape, reaches, strict=True):
                 if dim is not None and reach.axis is not None:
                     agrees &= by_axis.setdefault(reach.axis, dim) == dim
                     intact |= {dim} & operand.intact if reach.is_same else set()
-                elif footprint.shape and len(operands) == 1:
-                    is_cut |= dim in indexed
+                    is_cut |= dim in indexed and extent > 1 and not reach.moves
+                elif dim is not None:
+                    has_lost_a_name |= extent > 1 and len(operands) == 1
+        # A reshape makes axes that cannot be told apart.
+        is_cut |= has_lost_a_name and any(
+            extent > 1 and axis not in by_axis for axis, extent in enumerate(footprint.shape)
+        )
         if not agrees or len(set(by_axis.values())) < len(by_axis):
             raise TypeError(
                 f"in {name}, {each.name} would pair dimensions of different names or coordinates; "
                 "check its axis, reduce with keepdims=True, or give the function the array's .data"
             )
         order = tuple(dict.fromkeys(dim for operand in operands for dim in operand.order))
+        new: list[int] = []
         if order and _counts_positions(each):
             followed = {reach.axis for reaches in footprint.inputs for reach in reaches}
             new = [axis for axis in range(len(footprint.shape)) if axis not in followed]
             by_axis |= dict(zip(new, _sample_dims(len(new), order), strict=True))
             order = (*map(by_axis.get, new), *order)
         names = tuple(map(by_axis.get, range(len(footprint.shape))))
-        # A view may leave dimensions out of its work, so what it is given is what counts.
-        held = operands[0].names if len(by_axis) < len(order) else names
+        # A view may drop or move dimensions, so what it is given is what counts.
+        held = operands[0].names if len(operands) == 1 and not new else names
         is_moved = order and order != held
         if is_moved and _depends_on_order(each, operands):
             raise TypeError(
@@ -193,6 +200,8 @@ def _followed(
                 dim for dim, x in zip(dims, reaches, strict=True) if x.is_same
             )
             remaining = tuple(dim for dim in order if dim in dims)
+            if len(operands) == 1 and not is_moved:
+                remaining = tuple(dim for dim in dims if dim is not None)
             known[result] = _Dimensions(dims, remaining, frozenset(kept), is_cut and bool(dims))
     return [known[result] for result in results]
 

@@ -85,7 +85,9 @@ def _reach(view: IndexMap, axis: int | None, work_axis: int | None) -> Reach:
         return Reach()
     extent, base, step = view.axes[axis]
     is_same = base is not None and step == 1 and extent == view.base[base]
-    return Reach(work_axis if is_same else None)
+    # A slice is still that axis, as xarray sees it, though no part can tell what it takes of it.
+    is_slice = base is not None and sum(each.base == base for each in view.axes) == 1
+    return Reach(work_axis) if is_same else Reach(work_axis, None) if is_slice else Reach()
 
 
 def calls_in_order(wanted: Sequence[TracedValue]) -> list[TracedCall]:

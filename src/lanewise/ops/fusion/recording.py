@@ -35,6 +35,7 @@ from lanewise.ops.fusion.scope import (
     listed,
     nested_code,
     real_of,
+    with_replacements,
 )
 from lanewise.ops.fusion.snapshots import snapshot
 from lanewise.ops.fusion.trace import Trace
@@ -349,7 +350,9 @@ def _on_real_objects(
         tracer = Tracer(trace, trace.input(snapshot(array, label) if is_held else array, label))
         return tracer if type(array) is Spec else tracers.setdefault(id(array), tracer)
 
-    recording = copy_context().run(run, function, list(map(traced, labels, given)))
+    recording = copy_context().run(
+        run, with_replacements(function), list(map(traced, labels, given))
+    )
     for holder, before in holders:
         for key, item in _entries(holder):
             if type(item) is Tracer and item.trace is trace:

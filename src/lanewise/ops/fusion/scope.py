@@ -34,7 +34,14 @@ import numpy as np
 
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, Trace
-from lanewise.ops.fusion.tracer import REPLACEMENTS, TYPE_REPLACEMENTS, Tracer, refuse, value_of
+from lanewise.ops.fusion.tracer import (
+    REPLACEMENTS,
+    TYPE_REPLACEMENTS,
+    Tracer,
+    holds_a_tracer,
+    refuse,
+    value_of,
+)
 from lanewise.ops.noise import is_fresh
 from lanewise.ops.open_numbers import OpenNumber, applied, is_number
 from lanewise.ops.registry import is_fused, operator_of
@@ -61,11 +68,12 @@ _IMPURE_NAMES = frozenset({
     "geterrcall", "info", "load", "loadtxt", "memmap", "open_memmap", "save", "savetxt", "savez",
     "savez_compressed", "set_printoptions", "setbufsize", "seterr", "seterrcall",
 })  # fmt: skip
+_OWN_BUILTINS = {id(print): "_print", id(type): "_type", id(super): "_super"}
 _INDEX_HELPERS = np.r_, np.c_, np.s_, np.mgrid, np.ogrid
 _ROUTINES = FunctionType, BuiltinFunctionType, type(np.where), type
-# Code that has these instructions, or uses these attributes, can get past the stand-ins.
-_ESCAPING_INSTRUCTIONS = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_NAME"}
-_ESCAPING_ATTRIBUTES = {"__class__", "dump", "tofile", "spawn"}
+# Code that has these instructions, or uses these names, can get past the stand-ins.
+_ESCAPING_INSTRUCTIONS = {"STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_ESCAPING_NAMES = {"__class__", "dump", "tofile", "spawn", "eval", "exec", "globals"}
 
 
 class OutOfScope(BaseException):
@@ -184,7 +192,7 @@ class Scope:
             if name in self._opened:
                 guards.require(f"type({source}) is {guards.constant(kind)}")
                 return OpenNumber(value, itemgetter(name), guards, source)
-        own = self._print if value is print else self._type if value is type else None
+        own = getattr(self, _OWN_BUILTINS[id(value)]) if id(value) in _OWN_BUILTINS else None
         if own or is_constant(value):
             expected = guards.constant(value)
             guards.require(f"{source} is {expected} or same({source}, {expected})")
@@ -330,10 +338,10 @@ class Scope:
             return partial(call_within_trace, part("undecorated"))
 
         code = real.__code__
-        escapes, compares_identities = _habits(code)
-        if escapes or _home(real).startswith(("lanewise.", "numpy.")):
+        habits = _habits(code)
+        if habits.escapes or _home(real).startswith(("lanewise.", "numpy.")):
             self.leave()
-        self.compares_identities |= compares_identities
+        self.compares_identities |= habits.compares_identities
         self.guards.require(f"{source}.__code__ is {self.guards.constant(code)}")
         cells = tuple(map(self._cell, real.__closure__ or (), code.co_freevars))
         defaults = part("__defaults__", f"the defaults of {name}") if code.co_argcount else None
@@ -363,6 +371,21 @@ class Scope:
         print(*values, **options, file=(text := io.StringIO()))
         self.effects.append(partial(print, text.getvalue(), end="", flush=flush))
 
+    def _super(self, *arguments: Any) -> Any:
+        if not arguments:
+            frame = sys._getframe(1)
+            arguments = frame.f_locals.get("__class__"), frame.f_locals[frame.f_code.co_varnames[0]]
+        if len(arguments) != 2 or any(type(each) is not StandIn for each in arguments):
+            self.leave()
+        kind, instance = map(real_of, arguments)
+        source = self.guards.call(super, kind.source, instance.source)
+        return self.stand_in(super(kind.value, instance.value), source, "super()")
+
+    def imported(self, name: str, *details: Any, **options: Any) -> Any:
+        """To import a module a second time does nothing, so a later call need not."""
+        module = __import__(name, *details, **options)
+        return self.stand_in(module, self.guards.constant(module), name)
+
     def _type(self, value: Any) -> Any:
         if type(value) is StandIn:
             _, real, source, name = real_of(value)
@@ -375,7 +398,12 @@ class _Globals(dict[str, Any]):
 
     def __init__(self, scope: Scope, function: FunctionType) -> None:
         self._scope, self._real = scope, function.__globals__
-        super().__init__(__builtins__=builtins, __name__=self._real.get("__name__", ""))
+        imports = _habits(function.__code__).imports
+        super().__init__(
+            __builtins__=vars(builtins) | {"__import__": scope.imported} if imports else builtins,
+            __name__=self._real.get("__name__", ""),
+            __package__=self._real.get("__package__"),
+        )
 
     def __missing__(self, name: str) -> Any:
         guards, names = self._scope.guards, self._real
@@ -411,6 +439,10 @@ class StandIn:
     def __setattr__(self, name: str, value: Any) -> None:
         real_of(self).scope.assign(real_of(self), name, value)
 
+    def __bool__(self) -> bool:
+        scope, real, *_ = real_of(self)
+        return scope.leave() if _declared(real, "__bool__") or _declared(real, "__len__") else True
+
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return real_of(self).scope.callee(real_of(self))(*arguments, **keywords)
 
@@ -423,7 +455,7 @@ def real_of(stand_in: StandIn) -> _Real:
 _ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
 for _name in (
     *(prefix + name for name in _ARITHMETIC.split() for prefix in ("", "r")),
-    *("abs", "neg", "pos", "invert", "round", "eq", "ne", "lt", "le", "gt", "ge", "hash", "bool"),
+    *("abs", "neg", "pos", "invert", "round", "eq", "ne", "lt", "le", "gt", "ge", "hash"),
     *("int", "float", "complex", "index", "repr", "str", "format", "delattr", "instancecheck"),
     *("subclasscheck", "len", "iter", "next", "contains", "getitem", "setitem", "delitem"),
     *("enter", "exit"),
@@ -537,17 +569,61 @@ def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
 
 
+class _Habits(NamedTuple):
+    escapes: bool
+    """Whether the code can get past the stand-ins."""
+    compares_identities: bool
+    imports: bool
+
+
 @lru_cache(maxsize=256)
-def _habits(code: CodeType) -> tuple[bool, bool]:
-    """Whether it can get past the stand-ins, and whether it asks if two things are one object."""
-    escapes = compares = False
-    for each in nested_code(code):
-        names = [instruction.opname for instruction in dis.get_instructions(each)]
-        escapes |= bool(
-            _ESCAPING_INSTRUCTIONS & {*names} or _ESCAPING_ATTRIBUTES & {*each.co_names}
-        )
-        compares |= any(b == "IS_OP" and a != "LOAD_CONST" for a, b in pairwise(names))
-    return escapes, compares
+def _habits(code: CodeType) -> _Habits:
+    names = [x.opname for each in nested_code(code) for x in dis.get_instructions(each)]
+    used = {name for each in nested_code(code) for name in each.co_names}
+    return _Habits(
+        bool(_ESCAPING_INSTRUCTIONS & {*names} or _ESCAPING_NAMES & used),
+        any(this == "IS_OP" and before != "LOAD_CONST" for before, this in pairwise(names)),
+        "IMPORT_NAME" in names,
+    )
+
+
+def with_replacements(function: Any) -> Any:
+    """The function on its real variables, but for the NumPy functions that take no tracer."""
+    if type(function) is MethodType:
+        return MethodType(with_replacements(function.__func__), function.__self__)
+    if type(function) is not FunctionType or _habits(function.__code__).escapes:
+        return function
+    names = _RealGlobals(function.__globals__)
+    clone = FunctionType(
+        function.__code__, names, None, function.__defaults__, function.__closure__
+    )
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+class _RealGlobals(dict[str, Any]):
+    def __init__(self, real: dict[str, Any]) -> None:
+        super().__init__({key: real[key] for key in ("__name__", "__package__") if key in real})
+        self["__builtins__"], self._real = builtins, real
+
+    def __missing__(self, name: str) -> Any:
+        return _NUMPY if (value := self._real[name]) is np else value
+
+
+class _NumPyForTracers(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if not callable(original := getattr(np, name)) or original not in REPLACEMENTS:
+            return original
+
+        # An array that it makes of plain values must be real, since the function may keep it.
+        def either(*arguments: Any, **options: Any) -> Any:
+            chosen = REPLACEMENTS[original] if holds_a_tracer(arguments) else original
+            return chosen(*arguments, **options)
+
+        return either
+
+
+_NUMPY = _NumPyForTracers("numpy")
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
