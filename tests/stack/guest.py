@@ -49,6 +49,7 @@ def resident_bytes():
 def imports():
     assert {"ml_dtypes", "scipy", "mpmath", "typer", "rich"}.isdisjoint(sys.modules)
     works()
+    lw.fuse(lambda x: np.exp(x) * 2)(X)
     assert {"torch", "jax", "cupy", "dpnp", "dask", "ml_dtypes"}.isdisjoint(sys.modules)
 
 

@@ -12,7 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -25,11 +25,13 @@ from lanewise.kernels.launch import Parameter
 from lanewise.kernels.layout import STATUS, Layout, Operand
 from lanewise.kernels.loops import nest_of
 from lanewise.kernels.reducer import Reducer
-from lanewise.kernels.sampling.sampler import Sampler
 from lanewise.kernels.schedules import OneWay, Schedule
 from lanewise.kernels.wrappers import OnLoad, OnStore, Repositioned
 from lanewise.system.shield import IMPORT_LOCK
 from lanewise.targets import Target
+
+if TYPE_CHECKING:
+    from lanewise.kernels.sampling.sampler import Sampler
 
 Operands = Sequence[Operand]
 

@@ -40,7 +40,10 @@ def is_fresh(seed: Any) -> bool:
     """Whether it stands for other noise each time that it is used."""
     if seed is None or type(seed) is int:
         return seed is None
-    return isinstance(seed, np.random.Generator | np.random.BitGenerator)
+    # Naming these types imports numpy.random, which is slow, and no instance exists before that.
+    return "numpy.random" in sys.modules and isinstance(
+        seed, np.random.Generator | np.random.BitGenerator
+    )
 
 
 def fresh_seed(seed: Any, inputs: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import gc
 import importlib
 import os
 import threading
@@ -49,8 +50,15 @@ def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 def import_module(name: str) -> Any:
+    """An import makes thousands of objects and no garbage, so the collector waits for its end."""
     with IMPORT_LOCK:
-        return importlib.import_module(name)
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            return importlib.import_module(name)
+        finally:
+            if collects:
+                gc.enable()
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

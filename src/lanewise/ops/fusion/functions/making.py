@@ -26,8 +26,6 @@ from lanewise.ops.fusion.tracer import (
 )
 from lanewise.ops.open_numbers import OpenNumber
 
-_KERNEL_TYPES = {format.dtype for format in FORMATS.values()}
-
 
 class LookupTable(np.ndarray[Any, Any]):
     """An array that the function has made of known values, and that a tracer can index.
@@ -72,9 +70,8 @@ def _filled(shape: Any, fill_value: Any, dtype: Any) -> Any:
     extents = np.empty(shape, np.dtype([])).shape
     trace, dtype = TRACE.get(), np.dtype(dtype)
     is_small = math.prod(extents) * dtype.itemsize <= MOST_TABLE_BYTES
-    if not _is_traced(fill_value) and (
-        dtype not in _KERNEL_TYPES or (is_small and trace.reads_tables)
-    ):
+    is_kernel_type = dtype.name in FORMATS and dtype.isnative
+    if not _is_traced(fill_value) and (not is_kernel_type or (is_small and trace.reads_tables)):
         return _as_table(np.full(shape, fill_value, dtype))
     trace.has_made_an_array = True
     if not _is_traced(fill_value):
@@ -194,10 +191,10 @@ def _taking_lists(function: Any, a: Any, *arguments: Any, **options: Any) -> Any
     return function(traced(a) if holds_a_tracer(a) else a, *arguments, **options)
 
 
-for _type in {
-    dtype.type for dtype in _KERNEL_TYPES if dtype.kind in "iuf" and dtype.isbuiltin == 1
-}:
-    TYPE_REPLACEMENTS[_type] = _ScalarType(_type.__name__, (_type,), {})
+# Asking for a format's type would import ml_dtypes, which is slow.
+for _type in (np.dtype(name).type for name in FORMATS if hasattr(np, name)):
+    if np.dtype(_type).kind in "iuf":
+        TYPE_REPLACEMENTS[_type] = _ScalarType(_type.__name__, (_type,), {})
 for _ufunc in np.add, np.multiply, np.maximum, np.minimum, np.logical_and, np.logical_or:
     TYPE_REPLACEMENTS[_ufunc] = _UfuncOfLists(_ufunc)
 for _name in [
