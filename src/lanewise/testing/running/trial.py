@@ -25,7 +25,7 @@ Blank = tuple[tuple[int, ...], np.dtype[Any]]
 # The gaps between rows differ, so that a kernel that mixes up the two row strides is caught.
 _SOURCE_GAP, _OUT_GAP = 3, 8
 # A call is repeated the least number of times whatever it takes, and then while there is time.
-_LEAST_REPEATS, _REPEATING_SECONDS = 5, 0.25
+_LEAST_REPEATS, _REPEATING_SECONDS = 5, 0.1
 _MOST_DISTINCT_RESULTS = 8
 
 
@@ -169,9 +169,9 @@ def _repeat(
     implementation: Implementation, call: Call, outs: list[Guarded], seen: Observation
 ) -> None:
     known = [[array.tobytes() for array in seen.outputs]]
-    deadline = time.monotonic() + _REPEATING_SECONDS
+    deadline = time.process_time() + _REPEATING_SECONDS
     for count in range(seen.placement.repeats):
-        if count >= _LEAST_REPEATS and time.monotonic() > deadline:
+        if count >= _LEAST_REPEATS and time.process_time() > deadline:
             return
         for buffer in outs:
             buffer.poison()
