@@ -2,13 +2,16 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import lanewise as lw
+from lanewise import reference
 from lanewise.ops.fusion.tracer import Tracer
+from lanewise.peers.everyday import INPUTS
 from lanewise.reference import fusion as rules
 from lanewise.testing.oracle import expected_of
 
@@ -86,3 +89,56 @@ def test_writes_and_views_are_numpys():
         return np.roll(rows, 1, -1) - first
 
     assert (answer(function, X) == function(X)).all()
+
+
+CALIBRATION = SimpleNamespace(gain=X[0].copy(), curves={"dark": np.linspace(0, 9, 50, dtype="f4")})
+
+
+def with_made_arrays(x):
+    total = np.zeros(x.shape, np.float32)
+    total += x
+    table = np.log1p(np.arange(9, dtype=np.float32))
+    return np.exp(total) + np.tanh(table[abs(x).astype(int)])
+
+
+def with_captured_arrays(x):
+    return np.exp(CALIBRATION.gain) * x + np.sin(CALIBRATION.curves["dark"][abs(x).astype(int)])
+
+
+def with_lists(x):
+    parts = [x, x * 1e4, x / 3]
+    return np.sum(parts, 0) + np.add.reduce(parts) + np.exp(np.float32(x.mean()) + x)
+
+
+def with_a_table_that_python_reads(x):
+    return np.exp(x * float(np.exp(CALIBRATION.gain)[3]) / 50)
+
+
+@pytest.mark.parametrize(
+    "function", [with_made_arrays, with_captured_arrays, with_lists, with_a_table_that_python_reads]
+)
+def test_a_right_function_is_not_accused(function):
+    assert not expected_of(partial(function, X)).missed((lw.fuse(function)(X),)).any()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_the_quick_sum_is_the_exact_one(dtype):
+    ties = [[1, 2.0**-24, 2.0**-100], [1, 2.0**-24, -(2.0**-100)], [-0.0, -0.0, -0.0]]
+    for x in (X.astype(dtype), np.array(ties, dtype)):
+        for axis in (None, 0, -1):
+            assert rules.total(x, axis).tobytes() == reference.reduce_sum(x, axis).tobytes()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(function, id=function.__name__, marks=[pytest.mark.slow] * bool(number % 13))
+        for number, function in enumerate(INPUTS)
+    ],
+)
+def test_an_everyday_function_gives_the_oracles_answer(function):
+    arguments = INPUTS[function](np.random.default_rng(0), 6000)
+    results = function(*arguments)
+    results = results if isinstance(results, tuple) else (results,)
+    expected = expected_of(partial(function, *arguments))
+    assert expected.fits(results) and not expected.missed(results).any()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,27 @@ from numpy.random import Generator
 
 from lanewise.formats import FORMATS
 from lanewise.kernels.ufuncs import ELEMENTARY
-from lanewise.ops.fusion.parameters import required_numbers
+from lanewise.ops.fusion.parameters import parameters_of, required_numbers
 from lanewise.peers import pipelines
 from lanewise.peers.base import Call
+from lanewise.peers.everyday import EVERYDAY, INPUTS
 from lanewise.peers.loading import fused_function
+from lanewise.reference import same_bits
 from lanewise.testing.definition.benchmark import CACHED, Answer, Benchmark, Row, Shape, draw
 from lanewise.testing.definition.expected import Expected, Outputs, widen
 from lanewise.testing.fused import FusedDefinition, expected_of
 
 _FRAME, _UNCACHED = (2048, 2048), (2**24,)
 _OF_FRACTIONS = "arcsin", "arccos", "arctanh", "logit"
+_ELEMENTS = 2**20
+_ROW_LENGTHS = (64, 1024, 4096, 128_256)
+_EVERYDAY = {function.__name__: operator for operator, function in EVERYDAY.items()}
+_ROW_FUNCTIONS = {f"{name}_rows": operator for operator, name in pipelines.ROW_FUNCTIONS.items()}
+_GROUPS: dict[str, Container[str]] = {
+    "elementary functions": ELEMENTARY,
+    "fused softmax and norms": _ROW_FUNCTIONS,
+    "everyday functions": _EVERYDAY,
+}
 _SHAPES_BY_RANK: dict[int, list[Shape]] = {
     1: [(CACHED,), _UNCACHED],
     2: [_FRAME],
@@ -55,20 +67,50 @@ class _FusedAnswer(Answer):
             return int(np.count_nonzero(missed))
         if self.is_random:
             return 0
-        (want,), (got,) = self.arrays, actual
-        margin = 8 * np.spacing(np.abs(want)) if want.dtype.kind == "f" else 1
-        return int(np.count_nonzero(~(np.abs(widen(got) - widen(want)) <= margin)))
+        wrong = 0
+        for want, got in zip(self.arrays, actual, strict=True):
+            margin = 8 * np.spacing(np.abs(want)) if want.dtype.kind == "f" else want.dtype != bool
+            is_near = (np.abs(widen(got) - widen(want)) <= margin) | same_bits(want, got)
+            wrong += int(np.count_nonzero(~is_near))
+        return wrong
+
+
+@dataclass(frozen=True)
+class _RoughAnswer(_FusedAnswer):
+    """A peer may add in any order and use fast-math, and so cross a step now and then."""
+
+    def in_own_types(self, actual: Outputs) -> Outputs:
+        return tuple(x.astype(y.dtype) for x, y in zip(actual, self.arrays, strict=True))
+
+    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
+        if is_lanewise:
+            return super().count_wrong(actual, is_lanewise)
+        wrong = 0
+        for right, given in zip(self.arrays, actual, strict=True):
+            want, got = widen(right), widen(given)
+            size = np.fmax(np.abs(want), np.nanmean(np.abs(want)))
+            margin = 1 if right.dtype.kind in "iu" else 1e-3 * size
+            is_near = (np.abs(got - want) <= margin) | (np.isnan(got) & np.isnan(want))
+            missed = int(np.count_nonzero(~is_near))
+            wrong += missed if missed > want.size // 1000 else 0
+        return wrong
 
 
 def _answer(call: Call) -> Answer:
     expected = expected_of(fused_function(call.operator), call)
+    if call.operator in (*EVERYDAY, *pipelines.ROW_FUNCTIONS):
+        return _RoughAnswer(expected.arrays, expected)
     return _FusedAnswer(expected.arrays, expected, is_random=call.operator == pipelines.CAMERA)
 
 
 class PipelinesBenchmark(Benchmark):
-    """A row's `values` name one of the functions in `peers.pipelines`."""
+    """A row's `values` name one of the functions in `peers.pipelines` or `peers.everyday`.
+
+    The everyday ones have types of their own, and their shape is about how many elements they get.
+    """
 
     times_first_calls = True
+    slides = False
 
     def __init__(self) -> None:
         super().__init__("fuse", ())
@@ -82,15 +124,23 @@ class PipelinesBenchmark(Benchmark):
         images = (64 if device == "cuda" else 8, 64, 112, 112)
         for options in {"size": 2, "padding": 0}, {"size": 3, "padding": 1}:
             yield replace(row, shape=images, options=options, values="prelu_pool")
+        for name, length in product(_ROW_FUNCTIONS, _ROW_LENGTHS):
+            elements = _ELEMENTS * (32 if device == "cuda" else 1)
+            yield replace(row, shape=(elements // length, length), values=name)
+        for name in _EVERYDAY if device == "cpu" else ():
+            yield replace(row, dtype="", shape=(_ELEMENTS,), values=name)
         for name in ELEMENTARY:
             if hasattr(np, name) or find_spec("scipy"):
                 for dtype in "float32", "float64":
                     yield Row("fuse", dtype, (2 ** (26 if device == "cuda" else 20),), values=name)
 
     def groups(self, row: Row) -> tuple[str, ...]:
-        return ("elementary functions" if row.values in ELEMENTARY else "fused rows",)
+        titles = (title for title, names in _GROUPS.items() if row.values in names)
+        return (next(titles, "fused rows"),)
 
     def adapted(self, row: Row, shape: Shape | None, fixed: Mapping[str, Any]) -> Row | None:
+        if row.values in _EVERYDAY and row.dtype:
+            return None
         return (
             None if shape and len(shape) != len(row.shape) else super().adapted(row, shape, fixed)
         )
@@ -104,6 +154,19 @@ class PipelinesBenchmark(Benchmark):
             operands = [uniform(*domain) for _ in range(pipelines.ufunc_of(row.values).nin)]
             operator = pipelines.UNARY if len(operands) == 1 else pipelines.BINARY
             return Call(operator, tuple(operands), {"function": row.values})
+        if operator := _EVERYDAY.get(row.values, ""):
+            function = EVERYDAY[operator]
+            given = dict(
+                zip(parameters_of(function), INPUTS[function](random, *shape), strict=True)
+            )
+            numbers = {name: x for name, x in given.items() if not isinstance(x, np.ndarray)}
+            return Call(
+                operator, tuple(given[name] for name in given if name not in numbers), numbers
+            )
+        if operator := _ROW_FUNCTIONS.get(row.values, ""):
+            count = len(parameters_of(fused_function(operator))) - 1
+            weights = (uniform(0.5, 2, shape[-1:]) for _ in range(count))
+            return Call(operator, (uniform(-8, 8), *weights))
         if row.values == "camera":
             arrays = uniform(0, 1000), uniform(1, 5)
             return Call(pipelines.CAMERA, arrays, {"gain": 2.0, "seed": 1})

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 from numpy.random import Generator
 
 from lanewise.bench.clocks import clock_for
@@ -84,6 +85,8 @@ class ProblemBenchmark(Benchmark):
 
 class _CompiledReference(answer.Answer):
     def forward_of(self, model: torch.nn.Module) -> Any:
+        # A pool of compilers would outlive the process, and take cores from the contenders.
+        torch._inductor.config.compile_threads = 1
         return torch.compile(model, dynamic=False)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import geometric_mean
 from typing import Any
 
 from lanewise.bench.contenders import OURS
@@ -150,6 +151,11 @@ def summary(
             f"Geometric mean over {standing.title}: {figure(standing.mean)}× the fastest peer.",
             f"  Median {figure(standing.median)}×; worst {figure(standing.ratios[worst])}× "
             f"({worst}); {standing.losses} of {len(standing.ratios)} lost.",
+            *(
+                f"  Against {name} on {len(ratios)}: {figure(geometric_mean(ratios))}×; "
+                f"worst {figure(min(ratios))}×."
+                for name, ratios in standing.by_peer.items()
+            ),
         ]
         yield "\n".join(as_text(line, markdown) for line in lines) + ("\n" if markdown else "")
 

@@ -94,6 +94,8 @@ class Standing:
     title: str
     ratios: dict[str, float]
     """The fastest peer's time divided by the subject's, by the name of the row."""
+    by_peer: dict[str, list[float]]
+    """The same for each peer, on the rows that it got right. It is kept for fused rows only."""
 
     @property
     def mean(self) -> float:
@@ -120,7 +122,11 @@ def standings(outcomes: Sequence[TimedRow]) -> list[Standing]:
         ratios = {each.name: each.against(each.rival) for each in members if each.rival}
         operators = ", ".join(dict.fromkeys(each.operator for each in members if each.rival))
         if ratios and all(ratios != earlier.ratios for earlier in found):
-            found.append(Standing(group.replace("{operators}", operators), ratios))
+            by_peer: dict[str, list[float]] = {}
+            for row in (each for each in members if each.rival and each.operator == "fuse"):
+                for peer in (peer for peer in row.peers if not peer.fault):
+                    by_peer.setdefault(peer.name, []).append(row.against(peer))
+            found.append(Standing(group.replace("{operators}", operators), ratios, by_peer))
     return found
 
 

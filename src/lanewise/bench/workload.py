@@ -88,10 +88,12 @@ class Workload:
         Lanewise is held to its own tighter bound.
         """
         outputs = result if isinstance(result, tuple) else (result,)
+        answer = self._answer if call is None else self._answer_to(call)
+        if not is_lanewise and len(outputs) == len(self._results):
+            outputs = answer.in_own_types(outputs)
         found = [(output.shape, output.dtype) for output in outputs]
         if found != self._results:
             return f"gives {_describe(found)}, not {_describe(self._results)}"
-        answer = self._answer if call is None else self._answer_to(call)
         if misfit := answer.misfit(outputs):
             return misfit
         outputs = tuple(map(np.atleast_1d, outputs))

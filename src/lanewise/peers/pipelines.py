@@ -12,12 +12,15 @@ from lanewise.ops.fuse import fuse
 from lanewise.ops.pooling import max_pool, sum_pool
 from lanewise.ops.prelu import prelu
 from lanewise.ops.sampling import normal, poisson
+from lanewise.peers.arguments import EPSILON
 
 CAMERA, GATED, AFFINE, PRELU_POOL = (
     f"{__name__}:{name}" for name in ("camera", "gated", "affine", "prelu_pool")
 )
 UNARY, BINARY = f"{__name__}:unary", f"{__name__}:binary"
 """What a `Call` names them by."""
+ROW_FUNCTIONS = {f"{__name__}:{name}": name for name in ("softmax", "layer_norm", "rms_norm")}
+"""Those that are timed beside PyTorch's own kernels."""
 
 
 @fuse
@@ -58,3 +61,20 @@ def binary(x: Any, y: Any, function: str) -> Any:
 
 def ufunc_of(function: str) -> Any:
     return getattr(np if hasattr(np, function) else import_module("scipy.special"), function)
+
+
+@fuse
+def softmax(x: Any) -> Any:
+    terms = np.exp(x - x.max(-1, keepdims=True))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+@fuse
+def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred / np.sqrt(x.var(-1, keepdims=True) + EPSILON) * weight + bias
+
+
+@fuse
+def rms_norm(x: Any, weight: Any) -> Any:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * weight

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from lanewise.formats import format_of
 from lanewise.reference.bits import Array, codes
 from lanewise.reference.casting import cast
+from lanewise.reference.summation import reduce_sum
 
 ELEMENTARY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "power", "cbrt", "hypot"}
@@ -34,6 +36,24 @@ def extremum(a: Array, b: Array, greatest: bool, usual: Array) -> Array:
 def clipped(x: Array, usual: Array) -> Array:
     """`usual` is NumPy's clip of a float array. Here a zero that equals a bound keeps its sign."""
     return np.where((x == 0) & (usual == 0), x, usual)
+
+
+def total(x: Array, axis: int | tuple[int, ...] | None) -> Array:
+    """The same as `reduce_sum` of floats, but quick for many short rows."""
+    wide = x.astype(np.float64)
+    if not (x.size and x.ndim and np.abs(wide).max() < 1e300):
+        return reduce_sum(x, axis)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    moved = np.moveaxis(wide, axes, range(x.ndim - len(axes), x.ndim))
+    shape = moved.shape[: x.ndim - len(axes)]
+    rows = moved.reshape(math.prod(shape), -1)
+    sums = np.array(list(map(math.fsum, rows.tolist()))) + 0.0
+    if x.itemsize < 8:
+        # An inexact sum is given an odd last bit, so that rounding it again rounds only once.
+        rests = np.array(list(map(math.fsum, np.column_stack([rows, -sums]).tolist())))
+        is_moved = (rests != 0) & (codes(sums) % 2 == 0)
+        sums = np.where(is_moved, np.nextafter(sums, np.copysign(np.inf, rests)), sums)
+    return cast(sums.reshape(shape), format_of(x.dtype))
 
 
 def elementary(ufunc: np.ufunc, operands: Sequence[Array], proposed: Array) -> Array:

@@ -7,12 +7,20 @@ NumPy writes `mean`, `var` and their kin with `add.reduce`, so they follow the r
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -25,33 +33,46 @@ from lanewise.ops.registry import is_fused, operator_of
 from lanewise.peers.base import Array
 from lanewise.reference import fusion as rules
 from lanewise.runtime.arrays import evaluate
-from lanewise.testing.definition.expected import Expected, Outputs, any_of
+from lanewise.testing.definition.expected import Expected, any_of
 
 _IS_GREATEST = {"maximum": True, "fmax": True, "minimum": False, "fmin": False}
 _POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
-_CONVERSIONS = (np.asarray, np.array, np.ascontiguousarray)
+_FILLERS = (np.zeros, np.ones, np.full)
+# What these give is undefined, and Lanewise gives zeros.
+_EMPTY: dict[Any, Any] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
+_ROUTINES = FunctionType, BuiltinFunctionType, type(np.where)
+_FOLLOWED_OBJECTS = (np.add, np.maximum, np.minimum, np.float16, np.float32, np.float64)
+_OF_LISTS = {
+    "sum",
+    "mean",
+    "var",
+    "std",
+    "max",
+    "min",
+    "amax",
+    "amin",
+    "nanmean",
+    "average",
+    "reduce",
+}
+_MOST_ITEMS = 1024
 _LIBRARIES = {"numpy", "scipy", *sys.stdlib_module_names}
 
 
 def expected_of(bound: partial[Any]) -> Expected:
-    """Each output may follow Lanewise's rules or NumPy's. Raises `ValueError` for any error."""
+    """Each output may follow Lanewise's rules or NumPy's. Raises `ValueError` for any error.
+
+    Work on captured arrays alone may be done by either, so both ways are right.
+    """
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         try:
-            usual, ruled = (Expected(_run(bound, mark)) for mark in (_plain, _ruled))
+            usual, follower = _Follower(_plain, _plain).run(bound), _Follower(_ruled, _ruled)
+            answers = [follower.run(bound)]
+            answers += [_Follower(_ruled, _table).run(bound)] if follower.has_captured else []
         except Exception as error:  # Anything can come out of a user's function.
             name = bound.func.__name__
             raise ValueError(f"{name} raises {type(error).__name__}: {error}") from error
-    return any_of(ruled, usual) if usual.fits(ruled.arrays) else usual
-
-
-def _run(bound: partial[Any], mark: Callable[[Any], Any]) -> Outputs:
-    def marked(argument: Any) -> Any:
-        # The copy keeps a function that writes to its argument from changing the case.
-        return mark(argument.copy("K")) if isinstance(argument, np.ndarray) else argument
-
-    keywords = {name: marked(value) for name, value in bound.keywords.items()}
-    returned = _Follower(mark).followed(bound.func)(*map(marked, bound.args), **keywords)
-    return tuple(map(np.asarray, returned if isinstance(returned, tuple | list) else [returned]))
+    return any_of(*(each for each in answers if usual.fits(each.arrays)), usual)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -90,7 +111,7 @@ class _RuledArray(np.ndarray[Any, Any]):
         return named["out"][0] if "out" in named and ufunc.nout == 1 else _ruled(result)
 
 
-class _CapturedArray(np.ndarray[Any, Any]):
+class _TableArray(np.ndarray[Any, Any]):
     """NumPy alone works on it, until it is looked up by indices that came from the arguments."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -110,9 +131,26 @@ def _viewed(kind: type[Array], value: Any) -> Any:
 _plain, _ruled = partial(_viewed, np.ndarray), partial(_viewed, _RuledArray)
 
 
+def _table(value: Any) -> Any:
+    return value.view(_TableArray) if type(value) is np.ndarray and value.ndim else value
+
+
+def _holds_ruled(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_holds_ruled, value))
+    return isinstance(value, _RuledArray)
+
+
 def _ruled_if(source: Any, result: Any) -> Any:
-    sources = source if isinstance(source, tuple | list) else [source]
-    return _ruled(result) if any(isinstance(x, _RuledArray) for x in sources) else result
+    return _ruled(result) if _holds_ruled(source) else result
+
+
+def _arrays_in(returned: Any) -> Iterator[Array]:
+    if isinstance(returned, tuple | list | dict):
+        for each in returned.values() if isinstance(returned, dict) else returned:
+            yield from _arrays_in(each)
+    else:
+        yield np.asarray(returned)
 
 
 def _is_float(array: Array) -> bool:
@@ -129,6 +167,8 @@ def _by_rule(
     else:
         has_rule = method == "__call__" and name in (*rules.ELEMENTARY, *_IS_GREATEST, "clip")
         options.pop("where", None)
+    if (name, method) == ("reciprocal", "__call__") and not _is_float(np.asarray(operands[0])):
+        return np.where(operands[0] == 0, 0, ufunc(operands[0], dtype=options.get("dtype")))
     if not has_rule:
         return None
     options.pop("out", None)
@@ -153,7 +193,7 @@ def _reduced(name: str, x: Array, options: dict[str, Any]) -> Array:
     if name != "add":
         extreme = reference.reduce_max if name == "maximum" else reference.reduce_min
         return extreme(x, axis, initial=initial)
-    total = reference.reduce_sum(x, axis)
+    total = rules.total(x, axis)
     return total if initial is None else np.asarray(total + x.dtype.type(initial))
 
 
@@ -176,7 +216,9 @@ def _elementary(ufunc: np.ufunc, arrays: list[Array]) -> Array:
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """NumPy's formulas for vectors. Its own code drops the subclass, and may call BLAS."""
     x = x if _is_float(x) else x.astype(np.float64)
-    if ord is None or (ord == 2 and np.size(range(x.ndim) if axis is None else axis) == 1):
+    if ord in (None, "fro", "f") or (
+        ord == 2 and np.size(range(x.ndim) if axis is None else axis) == 1
+    ):
         return np.sqrt((x * x).sum(axis, keepdims=keepdims))
     if (x.ndim > 1 and not isinstance(axis, int)) or ord in (0, np.inf, -np.inf):
         return _ruled(np.linalg.norm(_plain(x), ord, axis, keepdims))
@@ -185,42 +227,101 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 
 class _Follower:
-    """Copies a function, so that what it reaches by name keeps to the oracle.
+    """Runs a copy of a function, in which all that it reaches by name keeps to the oracle.
 
-    In the copy, another fused function is undecorated too. Lanewise's operators, `np.asarray` and
-    a captured table would each give a plain array, so their results go through `mark`.
+    Another fused function is undecorated there too. `mark` is applied to the arguments and to the
+    arrays that are made without them, and `capture` to those that the function finds.
     """
 
-    def __init__(self, mark: Callable[[Any], Any]) -> None:
-        self._mark = mark
-        self._copies: dict[FunctionType, FunctionType] = {}
+    def __init__(self, mark: Callable[[Any], Any], capture: Callable[[Any], Any]) -> None:
+        self._mark, self._capture = mark, capture
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self.has_captured = False
+
+    def run(self, bound: partial[Any]) -> Expected:
+        def marked(argument: Any) -> Any:
+            # The copy keeps a function that writes to its argument from changing the case.
+            is_array = isinstance(argument, np.ndarray)
+            return self._mark(argument.copy("K")) if is_array else self.followed(argument)
+
+        keywords = {name: marked(value) for name, value in bound.keywords.items()}
+        returned = self.followed(bound.func)(*map(marked, bound.args), **keywords)
+        return Expected(tuple(_arrays_in(returned)))
 
     def followed(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
         if isinstance(value, ModuleType):
             return _FollowedModule(value, self.followed)
         if type(value) is np.ndarray:
-            return value.view(_CapturedArray)
-        if any(value is each for each in _CONVERSIONS):
-            return lambda x, *given, **named: _ruled_if(x, value(x, *given, **named))
-        if not isinstance(value, FunctionType):
-            return value
-        if is_fused(value):
-            return self.followed(vars(value)["undecorated"])
-        if operator_of(value):
-            return lambda *given, **named: self._mark(value(*_plain(given), **named))
-        package = str(value.__globals__.get("__name__")).partition(".")[0]
-        return value if package in _LIBRARIES else self._copies.get(value) or self._copy(value)
+            self.has_captured = True
+            return self._capture(value)
+        if type(value) in (tuple, list, dict) and len(value) <= _MOST_ITEMS:
+            items = value.items() if type(value) is dict else value
+            return type(value)(map(self.followed, items))
+        if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+            return MethodType(self.followed(value.__func__), self.followed(value.__self__))
+        package = str(getattr(value, "__module__", None)).partition(".")[0]
+        is_routine = isinstance(value, _ROUTINES) and package == "numpy"
+        if is_routine or any(value is each for each in _FOLLOWED_OBJECTS):
+            return _FollowedRoutine(_EMPTY.get(value, value), self._mark)
+        if isinstance(value, FunctionType):
+            if is_fused(value):
+                return self.followed(vars(value)["undecorated"])
+            if operator_of(value):
+                return partial(self._operate, value)
+            return value if package in _LIBRARIES else self._copy(value)
+        is_users = type(value).__module__.partition(".")[0] not in (*_LIBRARIES, "lanewise")
+        if hasattr(value, "__dict__") and (is_users or type(value) is SimpleNamespace):
+            twin = copy.copy(value)
+            self._copies[id(value)] = value, twin
+            if twin is not value:
+                vars(twin).update(self.followed(vars(value)))
+            return twin
+        return value
 
     def _copy(self, function: FunctionType) -> FunctionType:
         originals = function.__closure__ or ()
         cells = tuple(CellType() for _ in originals)
         names = _FollowedGlobals(function.__globals__, self.followed)
-        copy = self._copies[function] = FunctionType(function.__code__, names, closure=cells)
-        copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        twin = FunctionType(function.__code__, names, closure=cells)
+        self._copies[id(function)] = function, twin
+        twin.__defaults__ = self.followed(function.__defaults__)
+        twin.__kwdefaults__ = self.followed(function.__kwdefaults__)
         for cell, original in zip(cells, originals, strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 cell.cell_contents = self.followed(original.cell_contents)
-        return copy
+        return twin
+
+    def _operate(self, operator: Any, *given: Any, **named: Any) -> Any:
+        options = {name: _original(x) for name, x in named.items()}
+        return self._mark(operator(*map(_original, _plain(given)), **options))
+
+
+class _FollowedRoutine:
+    """One of NumPy's functions, types or ufuncs, which would give a plain array."""
+
+    def __init__(self, original: Any, mark: Callable[[Any], Any]) -> None:
+        self.original, self._mark = original, mark
+
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        function = self.original
+        if function.__name__ in _OF_LISTS and _holds_ruled(given[:1]):
+            given = (_ruled(np.asarray(_plain(given[0]))), *given[1:])
+        result = function(*map(_original, given), **named)
+        if any(function is each for each in _FILLERS):
+            return self._mark(result)
+        return _ruled_if(given, _table(result))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dtype":  # NumPy takes any object that has one for a type.
+            return np.dtype(self.original)
+        found = getattr(self.original, name)
+        return _FollowedRoutine(found, self._mark) if name == "reduce" else found
+
+
+def _original(value: Any) -> Any:
+    return value.original if isinstance(value, _FollowedRoutine) else value
 
 
 class _FollowedModule:

@@ -6,12 +6,15 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax import numpy as jnp
+from jax.scipy import special
 
 from lanewise.formats import format_of
 from lanewise.peers import Choice, pipelines
@@ -29,7 +32,9 @@ from lanewise.peers.arguments import (
     SumArguments,
     UniformArguments,
 )
+from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Call, Prepared
+from lanewise.peers.everyday import EVERYDAY
 from lanewise.peers.library import Peer, Ways, hold_xla, lacks, offers
 
 # From this many bytes on, mapping a new result's pages can cost more than handing the last back.
@@ -38,7 +43,13 @@ _WORTH_REUSING = 1 << 20
 
 class JaxPeer(Peer):
     name = "jax"
-    refusals = (TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)
+    refusals = (
+        AttributeError,
+        TypeError,
+        ValueError,
+        NotImplementedError,
+        jax.errors.JaxRuntimeError,
+    )
 
     def __init__(self, choice: Choice) -> None:
         self.version = jax.__version__
@@ -60,6 +71,15 @@ class JaxPeer(Peer):
             warnings.catch_warnings(action="ignore"),
         ):
             yield
+
+    @offers(*EVERYDAY)
+    def everyday(self, call: Call) -> Ways:
+        """The same code on JAX's modules. It refuses a function that writes to an array."""
+        original = EVERYDAY[call.operator].undecorated  # type: ignore[attr-defined]
+        names = original.__globals__ | {"np": jnp, "special": special}
+        jitted = jax.jit(partial(FunctionType(original.__code__, names), **call.options))
+        arrays = [jax.device_put(array) for array in call.arrays]
+        yield Prepared(lambda: jax.block_until_ready(jitted(*arrays)), KINDS["numpy"].collect)
 
     @offers(CastArguments)
     def cast(self, cast: CastArguments) -> Ways:

@@ -11,7 +11,10 @@ import numpy as np
 
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import BinomialArguments, DrawArguments, GammaArguments
+from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
+from lanewise.peers.everyday import EVERYDAY
+from lanewise.peers.libraries import numba_loops
 from lanewise.peers.library import Peer, Ways, lacks, offers, then
 
 
@@ -24,6 +27,11 @@ class NumbaPeer(Peer):
         self._is_parallel = (choice.threads or 1) > 1
         if self._is_parallel:
             numba.set_num_threads(choice.threads)
+
+    @offers(*EVERYDAY)
+    def everyday(self, call: Call) -> Ways:
+        loops = getattr(numba_loops, EVERYDAY[call.operator].__name__)
+        yield Prepared(partial(loops, *call.arrays, *call.options.values()), KINDS["numpy"].collect)
 
     @offers(pipelines.CAMERA)
     def camera(self, call: Call) -> Ways:

@@ -32,8 +32,10 @@ from lanewise.peers.arguments import (
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
+from lanewise.peers.everyday import EVERYDAY
 from lanewise.peers.libraries.tiled import LEAST_SCALE, TiledMatrix
 from lanewise.peers.library import Peer, Ways, lacks, offers
+from lanewise.peers.loading import fused_function
 from lanewise.peers.quantizers import as_stored
 
 
@@ -60,6 +62,12 @@ class NumPyPeer(Peer):
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
             yield
+
+    @offers(*EVERYDAY, *pipelines.ROW_FUNCTIONS)
+    def undecorated(self, call: Call) -> Ways:
+        lacks(device=self.device != "cpu")
+        function = fused_function(call.operator).undecorated
+        yield Prepared(partial(function, *call.arrays, **call.options), self._collect)
 
     @offers(pipelines.CAMERA)
     def camera(self, call: Call) -> Ways:

@@ -33,8 +33,10 @@ from lanewise.peers.arguments import (
 )
 from lanewise.peers.arrays import KINDS, from_torch, library_type, to_torch
 from lanewise.peers.base import Array, Call, Prepared
+from lanewise.peers.everyday import EVERYDAY
 from lanewise.peers.libraries.tiled import LEAST_SCALE, TiledMatrix
 from lanewise.peers.library import Peer, Ways, hold_onednn, lacks, offers, then
+from lanewise.peers.loading import fused_function
 from lanewise.peers.quantizers import as_stored
 
 _collect = KINDS["torch"].collect
@@ -78,6 +80,19 @@ class PyTorchPeer(OnPyTorch):
     def copier(self, source: Array) -> Callable[[], Any] | None:
         view = to_torch(source, self.device)
         return partial(torch.empty(view.shape, dtype=view.dtype, device=self.device).copy_, view)
+
+    @offers(*EVERYDAY)
+    def everyday(self, call: Call) -> Ways:
+        """`torch.compile` traces NumPy code itself, and leaves to NumPy what it cannot."""
+        lacks(device=self.device != "cpu")
+        function = torch.compile(fused_function(call.operator).undecorated, dynamic=False)
+        yield Prepared(partial(function, *call.arrays, **call.options), KINDS["numpy"].collect)
+
+    @offers(*pipelines.ROW_FUNCTIONS)
+    def row_function(self, call: Call) -> Ways:
+        name, (x, *weights) = pipelines.ROW_FUNCTIONS[call.operator], map(self._wrap, call.arrays)
+        arguments = (-1,) if name == "softmax" else (x.shape[-1:], *weights, EPSILON)
+        yield Prepared(partial(getattr(functional, name), x, *arguments), _collect)
 
     @offers(pipelines.CAMERA)
     def camera(self, call: Call) -> Ways:

@@ -63,6 +63,10 @@ class Answer:
     def exactly(cls, result: Result) -> Answer:
         return cls(result if isinstance(result, tuple) else (np.asarray(result),))
 
+    def in_own_types(self, actual: Outputs) -> Outputs:
+        """A peer's outputs, cast to the answer's types if it may have worked in others."""
+        return actual
+
     def misfit(self, actual: Outputs) -> str | None:
         """What is wrong with the result as a whole, such as the mean of random draws."""
         return None
