@@ -33,7 +33,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from lanewise.ops.dispatch import TRACE
-from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, Trace
+from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, Trace, module_name
 from lanewise.ops.fusion.tracer import (
     REPLACEMENTS,
     TYPE_REPLACEMENTS,
@@ -540,7 +540,7 @@ def _is_pure(routine: Any) -> bool:
 def _home(routine: Any) -> str:
     """The module that defines it, and a dot. A wrapper's `__module__` would name another."""
     is_python = type(routine) is FunctionType
-    return f"{routine.__globals__.get('__name__') if is_python else routine.__module__}."
+    return f"{module_name(routine.__globals__) if is_python else routine.__module__}."
 
 
 def _is_named_tuple(kind: Any) -> bool:

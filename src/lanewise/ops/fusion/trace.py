@@ -42,10 +42,15 @@ traced_call = lru_cache(maxsize=CACHED_STEPS)(TracedCall)
 _checked_calls: CallCache[CheckedCall] = CallCache()
 
 
+def module_name(variables: dict[str, Any]) -> str:
+    """That of the module with these globals. The benchmark's functions count as a user's."""
+    return str(variables.get("__name__")).removeprefix("lanewise.peers.")
+
+
 def user_frame() -> FrameType:
     """The innermost frame outside Lanewise and NumPy."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+    while frame.f_back and module_name(frame.f_globals).partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return frame
 
