@@ -135,7 +135,8 @@ STATEMENTS = """
     N = lw.avg_pool(A, 3, 1, 1, axes=(0, 1)); N = lw.max_pool(A, 2, axes=(0, 1), ceil_mode=True)
     N = lw.max_pool(A, 3, 2, 1, axes=(0, 1), return_indices=True)[1]; N = lw.normal(A, seed=SEED)
     N = lw.dequantize(lw.quantize(A, 'mxfp4')); N = lw.dequantize(lw.quantize(A, 'int8'))
-    N = Y.T; N = A.copy()
+    N = Y.T; N = A.copy(); N = lw.avg_pool(A, output_size=(23, 5), axes=(0, 1))
+    N = lw.max_pool(v1[::-1], 5, 1, 2, axes=(0, 1)) + A
     Y += B; Y[S] = 1; Y[1:] += A[:-1]; Y[:-1] = Y[1:]; Y[..., S] *= 2; Y[A > 0] = 3; Y[0] = A[-1]
     Y[B < 0] += 1; Y[A > 0] = B[A > 0]; Y[1:-1, 1:-1] = A[2:, :-2]; np.minimum(A, 2, out=Y)
 """

@@ -42,10 +42,12 @@ class Reach(NamedTuple):
         return self == Reach(self.axis) and self.moves
 
     @property
-    def rate(self) -> Fraction | None:
+    def rate(self) -> Fraction | int | None:
         """How many elements it advances for each position of the work, if that is steady."""
         if self.windows is not None:
-            return Fraction(self.windows.stride) if isinstance(self.windows, WindowAxis) else None
+            return self.windows.stride if isinstance(self.windows, WindowAxis) else None
+        if self.shared_by == 1:
+            return self.width
         return Fraction(self.width, self.shared_by) if self.shared_by else None
 
     def elements(self, work: range, extent: int) -> range:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from lanewise.kernels.layout import Layout, Operand
@@ -71,11 +72,11 @@ class IndexMap:
         is_all = math.prod(shape) == math.prod(base)
         return IndexMap.of(base, [0] * len(base), reversed(axes)) if is_all else None
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.extent for axis in self.axes)
 
-    @property
+    @cached_property
     def is_whole(self) -> bool:
         return self == IndexMap.whole(self.base)
 

@@ -14,19 +14,19 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property, lru_cache
 from itertools import count, product
 from typing import NamedTuple
 
 from lanewise.kernels.descriptions import Step, Use
-from lanewise.kernels.footprint import Footprint, Reaches, elements_of
+from lanewise.kernels.footprint import Footprint, Reach, Reaches, elements_of
 from lanewise.kernels.geometry import ceil_divide
 from lanewise.kernels.indexing import Box, IndexMap, box_of
 from lanewise.kernels.launch import in_cache_lines
 from lanewise.kernels.layout import Layout
 from lanewise.targets.tuning import PlannerTuning
 
-# A pass is looked for among this many of the last steps, which keeps planning linear.
-_MOST_STEPS = 256
+_FIRST_STEPS, _MOST_STEPS = 24, 768
 _MOST_SKIPPED = 32
 # Tiles that differ in more than their place are planned apart. This many kinds along one axis, as
 # when every tile reads one fixed row, mean that the axis is no good to cut.
@@ -39,7 +39,13 @@ class Along(NamedTuple):
     """An axis, and how many of its positions pass for each position along another."""
 
     axis: int
-    rate: Fraction
+    rate: Fraction | int
+
+    @staticmethod
+    def of(axis: int, rate: Fraction | int, divisor: Fraction | int = 1) -> Along:
+        """A whole rate is kept as an int, with which planning is several times faster."""
+        exact = rate if divisor == 1 else Fraction(rate) / divisor
+        return Along(axis, exact.numerator if exact.denominator == 1 else exact)
 
 
 class Port:
@@ -55,11 +61,11 @@ class Port:
             if reach.axis is not None and reach.moves and axis.base is not None:
                 is_steady = axis.step > 0 and view.outermost(axis.base) == number
                 rate = (reach.rate or 0) * axis.step * is_steady
-                self.follows[reach.axis] = Along(axis.base, Fraction(rate))
+                self.follows[reach.axis] = Along.of(axis.base, rate)
 
     def span(self, axis: int, work: Box) -> range:
         """What a box of the work takes, along one axis of the array."""
-        return self.view.span(axis, elements_of(self.reaches, work, self.view.shape))
+        return self.view.span(axis, elements_of(self.reaches, work, self.layout.shape))
 
     def work_writing(self, axis: int, span: range) -> range:
         """The work that writes into a span of the array. A step that does not move has one unit."""
@@ -98,9 +104,15 @@ class BoundStep:
         )
         return BoundStep(step, footprint, inputs, outputs)
 
-    @property
+    @cached_property
     def ports(self) -> list[Port]:
         return self.inputs + self.outputs
+
+    def windows_along(self, axis: int) -> list[tuple[Reach, int]]:
+        """The windows that slide along an axis of the work, each with the cells that it has."""
+        first = self.inputs[0]
+        pairs = zip(first.reaches, first.layout.shape, strict=True)
+        return [(reach, cells) for reach, cells in pairs if reach.windows and reach.axis == axis]
 
 
 class Spans(NamedTuple):
@@ -118,6 +130,7 @@ class Spans(NamedTuple):
 class Cut:
     """One axis of a pass's last array, and the axis that moves with it in each step and array."""
 
+    axis: int
     extent: int
     arrays: dict[int, Along]
     work: dict[BoundStep, Along | None] = field(default_factory=dict)
@@ -126,10 +139,10 @@ class Cut:
     @staticmethod
     def of(nodes: Sequence[BoundStep], array: int, axis: int, extent: int) -> Cut:
         """Takes in as many of the nodes as it can. The others must be able to run before them."""
-        cut = Cut(extent, {array: Along(axis, Fraction(1))})
+        cut = Cut(axis, extent, {array: Along(axis, 1)})
         if cut._scan(nodes, is_final=False):
             # A step that gives another result may read arrays that were not yet known to follow.
-            cut = Cut(extent, cut.arrays)
+            cut = Cut(axis, extent, cut.arrays)
             cut._scan(nodes, is_final=True)
             used = {port.array for node in cut.work for port in node.ports}
             cut.arrays = {array: along for array, along in cut.arrays.items() if array in used}
@@ -164,16 +177,18 @@ class Cut:
             if is_read and all(map(self._is_fixed, node.outputs)):
                 self.work[node] = None
             return node in self.work
-        work = Along(moving[0][0], rate / moving[0][1])
+        work = Along.of(moving[0][0], rate, moving[0][1])
         implied = [(port.array, _implied(port, work)) for port in node.ports]
         written = dict(implied[len(node.inputs) :])
-        if node.footprint.units[work.axis] is None or any(
-            along is None or along != self.arrays.get(array, written[array])
+        agrees = all(
+            along is not None and along == self.arrays.get(array, written[array])
             for array, along in implied[len(node.inputs) :]
-        ):
+        )
+        is_steady = all(reach.rate for reach, _ in node.windows_along(work.axis))
+        if not (agrees and is_steady and node.footprint.units[work.axis]):
             return False
         self.work[node] = work
-        self.arrays = {array: x for array, x in implied if x is not None} | self.arrays
+        self.arrays |= {n: x for n, x in reversed(implied) if x and n not in self.arrays}
         return True
 
     def _is_fixed(self, port: Port) -> bool:
@@ -197,7 +212,7 @@ class Cut:
     def unit(self) -> int:
         """Tiles start at multiples of this, so that every array and step is cut at whole units."""
         rates = [along.rate for along in self.arrays.values()]
-        rates += [x.rate / (n.footprint.units[x.axis] or 1) for n, x in self.work.items() if x]
+        rates += [Fraction(x.rate, n.footprint.units[x.axis]) for n, x in self.work.items() if x]
         return math.lcm(*(rate.denominator for rate in rates))
 
     def box(self, node: BoundStep, positions: range, whole: Box | None = None) -> Box:
@@ -205,10 +220,47 @@ class Cut:
         box, work = whole or box_of(node.footprint.shape), self.work[node]
         return box if work is None else (*box[: work.axis], positions, *box[work.axis + 1 :])
 
+    def share(self, array: int, start: int, stop: int, shape: Sequence[int]) -> range:
+        """The part of an array that belongs to a tile. The last tile takes whatever is left."""
+        axis, rate = self.arrays[array]
+        end = shape[axis] if stop >= self.extent else min(int(stop * rate), shape[axis])
+        return range(int(start * rate), end)
+
+    def spans(self, start: int, shares: Mapping[int, range]) -> Spans:
+        """Goes back through the steps, from what the tile at `start` must write to all it needs."""
+        written = {port.array for node in self.work for port in node.outputs}
+        needed, spans, form = dict(shares), Spans({}, {}, None), list[Hashable]()
+        for node, along in self.work.items():
+            wanted = [
+                port.work_writing(self.arrays[port.array].axis, needed[port.array])
+                for port in node.outputs
+                if needed.get(port.array)
+            ]
+            if not (work := _hull(wanted)):
+                form.append(tuple(each.start == 0 for each in wanted))
+                continue
+            if along is not None:
+                unit = node.footprint.units[along.axis] or 1
+                stop = min(ceil_divide(work.stop, unit) * unit, node.footprint.shape[along.axis])
+                work = range(work.start // unit * unit, stop)
+                form.append((work.start - start * along.rate, len(work)))
+                for reach, extent in node.windows_along(along.axis):
+                    cells = reach.elements(work, extent)
+                    form.append((cells.start - work.start * (reach.rate or 0), len(cells)))
+            spans.work[node], box = work, self.box(node, work)
+            for port in (port for port in node.ports if port.array in written):
+                axis, rate = self.arrays[port.array]
+                span = port.span(axis, box)
+                form.append((span.start - start * rate, len(span)))
+                spans.arrays[port.array] = _hull([span, spans.arrays.get(port.array, span)])
+                if port in node.inputs:
+                    needed[port.array] = _hull([span, needed.get(port.array, span)])
+        return spans._replace(form=tuple(form))
+
 
 def _implied(port: Port, work: Along) -> Along | None:
     along = port.follows.get(work.axis)
-    return Along(along.axis, along.rate * work.rate) if along and along.rate else None
+    return Along.of(along.axis, along.rate * work.rate) if along and along.rate else None
 
 
 class RunAlong(NamedTuple):
@@ -237,6 +289,7 @@ class Pass:
     """Each with the length of a tile along it."""
     runs: list[list[RunAlong]] = field(default_factory=list)
     """Those along each cut."""
+    _known: dict[tuple[int, int, int], Spans | None] = field(default_factory=dict)
 
     def __str__(self) -> str:
         work = " | ".join(", ".join(node.step.names) for node in self.nodes)
@@ -275,16 +328,24 @@ class Pass:
                 self.cuts.append((cut, length))
                 # Fewer steps would have a smaller halo, which is better than leaving the cache.
                 limit = min(limit, 2 * budget) if has_halo else limit
-        size, tiles = self._working_set(lengths), 1
-        for cut, length in self.cuts:
-            tiles *= ceil_divide(cut.extent, length)
-            self.runs.append(self._runs(cut, length))
-        if size > limit or (size > budget and tiles < tuning.least_large_tiles):
+        size = self._working_set(lengths)
+        counts = [ceil_divide(cut.extent, length) for cut, length in self.cuts]
+        if size > limit or (size > budget and math.prod(counts) < tuning.least_large_tiles):
             return False
-        # A tile at an edge may need far more than one in the middle, as when it wraps around.
+
+        def is_small(index: Sequence[int]) -> bool:
+            """A tile at an edge may need far more than one in the middle, as when it wraps."""
+            pairs = zip(self.cuts, index, strict=True)
+            can_run = all(self._spans(cut, length, number) for (cut, length), number in pairs)
+            return can_run and self._scratch(self.tile_bytes(self.tile(index))) <= 2 * max(
+                size, budget
+            )
+
+        if not is_small([0] * len(counts)):
+            return False
+        self.runs = [self._runs(cut, length) for cut, length in self.cuts]
         firsts = product(*([run.first for run in runs] for runs in self.runs))
-        sizes = (self._scratch(self.tile_bytes(self.tile(index))) for index in firsts)
-        return all(self.runs) and all(each <= 2 * max(size, budget) for each in sizes)
+        return all(self.runs) and all(map(is_small, firsts))
 
     def _choose(
         self, cut: Cut, lengths: Mapping[int, list[int]], tuning: PlannerTuning
@@ -298,7 +359,6 @@ class Pass:
         halos = {
             n: max(len(x) - int(unit * cut.arrays[n].rate), 0) for n, x in middle.arrays.items()
         }
-
         before = [-1] * len(self.cuts)
 
         def with_length(length: int) -> dict[int, list[int]]:
@@ -372,49 +432,14 @@ class Pass:
 
     def _spans(self, cut: Cut, length: int, number: int) -> Spans | None:
         """None if the tile would touch more than its own share of an array that is kept."""
-        start, is_last = number * length, (number + 1) * length >= cut.extent
-        written = {port.array for node in self.nodes for port in node.outputs}
-        shares: dict[int, range] = {}
-        for array in self.complete:
-            axis, rate = cut.arrays[array]
-            whole = self.layouts[array].shape[axis]
-            stop = whole if is_last else min(int((start + length) * rate), whole)
-            shares[array] = range(int(start * rate), stop)
-
-        needed, spans, form = dict(shares), Spans({}, {}, None), list[Hashable]()
-        for node, along in cut.work.items():
-            wanted = [
-                port.work_writing(cut.arrays[port.array].axis, needed[port.array])
-                for port in node.outputs
-                if needed.get(port.array)
-            ]
-            if not (work := _hull(wanted)):
-                form.append(tuple(each.start == 0 for each in wanted))
-                continue
-            if along is not None:
-                unit, whole = (
-                    node.footprint.units[along.axis] or 1,
-                    node.footprint.shape[along.axis],
-                )
-                stop = min(ceil_divide(work.stop, unit) * unit, whole)
-                work = range(work.start // unit * unit, stop)
-                form.append((work.start - start * along.rate, len(work)))
-            spans.work[node], box = work, cut.box(node, work)
-            for port in node.ports:
-                if port.array not in cut.arrays:
-                    continue
-                axis, rate = cut.arrays[port.array]
-                span = port.span(axis, box)
-                form.append(len(span))
-                if port.array in written:
-                    form.append(span.start - start * rate)
-                    spans.arrays[port.array] = _hull([span, spans.arrays.get(port.array, span)])
-                if port.array in written and port in node.inputs:
-                    needed[port.array] = _hull([span, needed.get(port.array, span)])
-        kept = (array for array in spans.arrays if array not in self.temporaries)
-        if any(_hull([spans.arrays[array], shares[array]]) != shares[array] for array in kept):
-            return None
-        return spans._replace(form=tuple(form))
+        if (key := (cut.axis, length, number)) not in self._known:
+            start, stop = number * length, (number + 1) * length
+            shares = {n: cut.share(n, start, stop, self.layouts[n].shape) for n in self.complete}
+            spans = cut.spans(start, shares)
+            kept = (array for array in spans.arrays if array not in self.temporaries)
+            is_within = all(_hull([spans.arrays[n], shares[n]]) == shares[n] for n in kept)
+            self._known[key] = spans if is_within else None
+        return self._known[key]
 
 
 def passes_of(
@@ -430,7 +455,8 @@ def passes_of(
         for port in node.ports:
             users.setdefault(port.array, set()).add(node)
 
-    def tiled(members: Sequence[BoundStep]) -> Pass | None:
+    @lru_cache(maxsize=64)
+    def tiled(members: tuple[BoundStep, ...]) -> Pass | None:
         written, inside = {x.array for node in members for x in node.outputs}, set(members)
         temporaries = {n for n in written if n not in results and users[n] <= inside}
         # A step that may refuse its input must see all of it, though no result depends on that.
@@ -440,40 +466,52 @@ def passes_of(
 
     remaining, passes = list(nodes), list[Pass]()
     while remaining:
-        window = remaining[-_MOST_STEPS:]
-        found = _best_pass(window, layouts, tiled) if tuning.tile_bytes else None
-        members = found.nodes if found else window[-1:]
+        # A pass is looked for among ever more of the last steps, for as long as it takes in most of
+        # them. So the search costs about as much as the pass is long.
+        found, count = None, 0
+        while tuning.tile_bytes and count < min(len(remaining), _MOST_STEPS):
+            if count > 2 * (len(found.nodes) if found else 0):
+                break
+            count = max(2 * count, _FIRST_STEPS)
+            found = _best_pass(remaining[-count:], layouts, tiled, found)
+        members = found.nodes if found else remaining[-1:]
         if found and found.cuts:
             passes.append(found)
         else:
             passes += [Pass([node], layouts) for node in reversed(members)]
         taken = set(members)
-        remaining[-_MOST_STEPS:] = [node for node in window if node not in taken]
+        remaining[-count - 1 :] = [node for node in remaining[-count - 1 :] if node not in taken]
     return passes[::-1]
 
 
 def _best_pass(
     nodes: Sequence[BoundStep],
     layouts: Mapping[int, Layout],
-    tiled: Callable[[Sequence[BoundStep]], Pass | None],
+    tiled: Callable[[tuple[BoundStep, ...]], Pass | None],
+    best: Pass | None,
 ) -> Pass | None:
-    """The longest pass that ends with the last node."""
+    """The longest pass that ends with the last node, if that is longer than the `best` so far."""
     last = _last_array(nodes)
-    layout, best = layouts[last], None
+    layout = layouts[last]
     for axis in layout.order:
-        members = list(Cut.of(nodes, last, axis, layout.shape[axis]).work)[::-1]
-        if layout.shape[axis] < 2 or (best and len(best.nodes) >= len(members)):
+        known = len(best.nodes) if best else 0
+        if layout.shape[axis] < 2 or known == len(nodes):
             continue
-        choices = [members[first:] for first in _starts(members, nodes[-1])]
-        made = {0: None, len(choices): tiled(choices[-1]) if choices else None}
-
-        def fits(number: int) -> bool:
-            made[number] = tiled(choices[number - 1])  # noqa: B023
-            return made[number] is not None  # noqa: B023
-
-        found = made[len(choices)] or made[_longest(len(choices), fits)]
-        best = found if found and len(found.nodes) > (len(best.nodes) if best else 0) else best
+        members = tuple(Cut.of(nodes, last, axis, layout.shape[axis]).work)[::-1]
+        starts = [n for n in _starts(members, nodes[-1]) if len(members) - n > known]
+        best = _longest_to_fit([members[start:] for start in starts], tiled) or best
     return best
+
+
+def _longest_to_fit(
+    choices: Sequence[tuple[BoundStep, ...]], tiled: Callable[[tuple[BoundStep, ...]], Pass | None]
+) -> Pass | None:
+    """The longest of some ever longer passes that has tiles. Mostly that is the last of all."""
+
+    def attempt(number: int) -> Pass | None:
+        return tiled(choices[number - 1]) if number else None
+
+    return attempt(len(choices)) or attempt(_longest(len(choices), lambda n: bool(attempt(n))))
 
 
 def _starts(members: Sequence[BoundStep], last: BoundStep) -> Iterator[int]:
