@@ -31,6 +31,7 @@ from lanewise.lang import (
     any_lane,
     constant,
     dialect,
+    each_lane,
     iota,
     isfinite,
     isnan,
@@ -520,10 +521,10 @@ class Superaccumulator:
 
 def _add_to_words(memory: Pointer, offsets: Lanes, amounts: list[Lanes]) -> None:
     """Lane by lane, adds the amounts to consecutive words from that lane's offset."""
-    for lane in range(offsets.width):
-        for number, amount in enumerate(amounts):
-            word = memory + offsets[lane] + 8 * number
-            word.store(word.load(I64) + amount[lane])
+    for offset, *of_lane in each_lane(offsets, *amounts):
+        for number, amount in enumerate(of_lane):
+            word = memory + offset + 8 * number
+            word.store(word.load(I64) + amount)
 
 
 def _power_of_two(exponent: Lanes) -> Lanes:

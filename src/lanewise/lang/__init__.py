@@ -44,6 +44,7 @@ from lanewise.lang.lanes import (
 )
 from lanewise.lang.memory import (
     Pointer,
+    each_lane,
     fence_streams,
     gather,
     group_buffer,
@@ -59,8 +60,8 @@ __all__ = [
     "F16", "F32", "F64", "I8", "I16", "I32", "I64", "MASK", "U8", "U16", "U32", "U64",
     "Dialect", "Lanes", "Module", "Pointer", "Type", "Variable",
     "all_ones", "any_lane", "byteswap", "can_narrow", "clamp", "concatenate", "constant",
-    "copysign", "dialect", "fence_streams", "gather", "group_buffer", "ieee_extremum", "interleave",
-    "iota", "isfinite", "isnan", "leading_zeros", "loop", "mask_bits", "maximum", "minimum",
-    "multiply_add", "narrowed", "opaque", "otherwise", "redone", "saturated", "signbit", "sqrt",
-    "stack_buffer", "stack_scope", "table", "trailing_zeros", "when", "where", "while_",
+    "copysign", "dialect", "each_lane", "fence_streams", "gather", "group_buffer", "ieee_extremum",
+    "interleave", "iota", "isfinite", "isnan", "leading_zeros", "loop", "mask_bits", "maximum",
+    "minimum", "multiply_add", "narrowed", "opaque", "otherwise", "redone", "saturated", "signbit",
+    "sqrt", "stack_buffer", "stack_scope", "table", "trailing_zeros", "when", "where", "while_",
 ]  # fmt: skip

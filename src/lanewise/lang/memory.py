@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from lanewise.lang.control import Variable, loop, otherwise, when
-from lanewise.lang.functions import any_lane, concatenate, regroup
-from lanewise.lang.lanes import I64, U8, U32, Lanes, Operand, Type, constant
+from lanewise.lang.functions import any_lane, concatenate, iota, regroup
+from lanewise.lang.lanes import I64, U8, U16, U32, Lanes, Operand, Type, constant
 from lanewise.lang.trace import assign, current, dialect, emit, reserve
 
 
@@ -185,6 +185,16 @@ def table(values: Sequence[float], type: Type) -> Pointer:
     return Pointer(definitions.setdefault(content, line).partition(" ")[0], space)
 
 
+def each_lane(*vectors: Lanes) -> Iterator[list[Lanes]]:
+    """Loops at run time over the lanes of some vectors, so that the loop's body is traced once."""
+    if vectors[0].part_width == 1:
+        yield from ([x[lane] for x in vectors] for lane in range(vectors[0].width))
+        return
+    buffers = [(_spilled(x), x.type) for x in vectors]
+    for lane in loop(0, vectors[0].width):
+        yield [(buffer + lane * type.size).load(type) for buffer, type in buffers]
+
+
 def redone(
     mask: Lanes, results: Sequence[Lanes], redo: Callable[..., Sequence[Lanes]], *inputs: Lanes
 ) -> list[Lanes]:
@@ -202,13 +212,11 @@ def redone(
         return [concatenate([each.value for each in column]) for column in zip(*lanes, strict=True)]
     variables = [Variable(result) for result in results]
     with when(any_lane(mask), rare=True):
-        flags, sources = _spilled(mask.to(U8)), [(_spilled(x), x.type) for x in inputs]
         buffers = [_spilled(result) for result in results]
-        for at in loop(0, mask.width):
-            with when((flags + at).load(U8) != 0):
-                values = redo(*((source + at * type.size).load(type) for source, type in sources))
-                for buffer, value in zip(buffers, values, strict=True):
-                    (buffer + at * value.type.size).store(value)
+        for at, flag, *given in each_lane(iota(U16, mask.width), mask.to(U8), *inputs):
+            with when(flag != 0):
+                for buffer, value in zip(buffers, redo(*given), strict=True):
+                    (buffer + at.to(I64) * value.type.size).store(value)
         for variable, buffer, result in zip(variables, buffers, results, strict=True):
             variable.value = buffer.load(result.type, result.width)
     return [variable.value for variable in variables]

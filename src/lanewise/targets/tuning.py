@@ -43,7 +43,7 @@ class ReduceTuning(NamedTuple):
     """Rows that this many loads cover are reduced several at a time."""
     rows_together: int = 16
     loads_together: int = 128
-    """More unrolled loads than this take too long to compile."""
+    """More unrolled loads than this take too long to compile. A wide state gets a quarter."""
     channel_vectors: int = 9
     """How many vectors of interleaved channels may be kept in registers at once."""
     strip_bytes: int = 8 * KIB

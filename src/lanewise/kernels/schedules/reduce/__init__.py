@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lanewise.kernels.access import Access
+from lanewise.kernels.access import SHUFFLED_STEPS, Access
 from lanewise.kernels.launch import Launch, Parameter, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
@@ -56,6 +56,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         """How many lanes fill a vector."""
         is_wide = stage.reducer.state_size >= self._tuning.wide_state_bytes
         self._rows_per_visit = self._tuning.rows_per_visit * (2 if is_wide else 1)
+        self._loads_together = self._tuning.loads_together // (4 if is_wide else 1)
 
     def configs(self) -> list[ReduceConfig]:
         configs = [self.choose()]
@@ -105,8 +106,9 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         variant, tile, reducer = config.variant, config.tile, stage.reducer
         kept, reduced = _at_least_one(stage.kept, stage), _at_least_one(stage.reduced, stage)
         lanes = reduced[-1] if variant in ("long_rows", "short_rows", "subgroups") else kept[-1]
+        steps = (0, 1) if self._target.is_device else (0, 1, *SHUFFLED_STEPS)
         sources = [
-            Access.of(stage.layouts[number], lanes.strides[number], steps=(0, 1))
+            Access.of(stage.layouts[number], lanes.strides[number], steps=steps)
             for number in range(stage.sources)
         ]
         # One result at a time is stored in the same way, whatever the stride to the next.
@@ -216,9 +218,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
 
     def _rows_together(self, tile: int) -> int:
         loads = -(-self._stage.reduced[-1].extent // tile)
-        return power_of_two(
-            min(tile, self._tuning.rows_together, self._tuning.loads_together // loads)
-        )
+        return power_of_two(min(tile, self._tuning.rows_together, self._loads_together // loads))
 
     def _tile(self, variant: ReduceVariant) -> int:
         stage, tuning, vector = self._stage, self._tuning, self._vector
@@ -232,7 +232,9 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         lanes = _at_least_one(stage.reduced if is_along else stage.kept, stage)[-1]
         is_short = is_along and lanes.extent < tuning.short_row_vectors * vector
         if not self._is_dense(lanes):
-            tile = 1 if self._target.is_device else min(vector, self._target.tuning.gathered_tile)
+            is_shuffled = lanes.strides[0] / stage.layouts[0].format.size in SHUFFLED_STEPS
+            most = vector if is_shuffled else self._target.tuning.gathered_tile
+            tile = 1 if self._target.is_device else min(vector, most)
         elif variant == "subgroups":
             # A thread merges the lanes of a load at once, so their states need not fit a vector.
             tile = self._target.vector_bytes // max(
