@@ -187,8 +187,6 @@ def _given_parts(scheme: Scheme, scales: Any, zero_points: Any, global_scale: An
     if zero_points is not None:
         format = scheme.zero_point_format if scheme.is_integer else None
         parts["zero_points"] = _as_array(zero_points, "zero_points", format)
-        if format and scheme.bits == 4 and type(zero_points) in (int, list, tuple):
-            _check_code_range(zero_points, scheme)
     if global_scale is not None:
         # A traced scalar of a fused function would pass `isinstance`, but it has no value yet.
         is_number = issubclass(type(global_scale), int | float | np.number)
@@ -196,14 +194,6 @@ def _given_parts(scheme: Scheme, scales: Any, zero_points: Any, global_scale: An
             raise ValueError(f"global_scale={global_scale!r} must be positive and finite")
         parts["global_scale"] = _as_array(global_scale, "global_scale", None)
     return parts
-
-
-def _check_code_range(zero_points: Any, scheme: Scheme) -> None:
-    """The zero points of 4-bit codes are stored in 8 bits, which hold more than a code can."""
-    least, greatest = scheme.code_range
-    numbers = [zero_points] if type(zero_points) is int else np.ravel(zero_points).tolist()
-    if not all(least <= number <= greatest for number in numbers):
-        raise ValueError(f"zero_points must hold integers that fit {scheme.element}")
 
 
 def _as_array(value: Any, argument: str, integers: Format | None) -> Any:

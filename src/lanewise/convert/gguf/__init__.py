@@ -39,7 +39,7 @@ def gguf_contents(path: Path, recipe: ModelRecipe) -> Contents:
     entries = importance.read_entries(recipe.imatrix) if recipe.imatrix else {}
     mix = Mix(model)
     steps = [_step(tensor, recipe, mix, entries) for tensor in model.tensors]
-    quantizing = [step for step in steps if isinstance(step, QuantizeStep)]
+    quantizing = [step for step in steps if isinstance(step, GgufQuantizeStep)]
     guided = sum(step.importance is not None for step in quantizing)
     if not is_type(recipe.to) and not quantizing:
         raise ValueError(f"{path}: it has no weight that --to {recipe.to} would quantize anew")
@@ -82,20 +82,27 @@ def _step(
 ) -> ConversionStep:
     if reason := "--keep" if recipe.keeps(tensor) else reason_to_keep(tensor):
         return CopyStep(tensor, reason)
-    to: Any = recipe.name_for(tensor)
-    if not is_type(to):
-        is_one_type = recipe.rule_for(tensor) and to in GGUF_SCHEMES
-        to = fitting(to if is_one_type else mix.type_of(tensor, to), tensor)
+    to = _type_for(tensor, recipe, mix)
     if to is None or to == tensor.type:
         return CopyStep(tensor, "no change" if to else "rows that are no multiple of 32")
     if not tensor.float_format:
         _check_decodable(tensor)
     if is_type(to):
-        return (CastStep if tensor.float_format else DecodeStep)(tensor, recipe.cast_for(tensor))
-    return QuantizeStep(tensor, to, recipe.search, importance.entry_for(tensor, entries))
+        return (CastStep if tensor.float_format else GgufDecodeStep)(
+            tensor, recipe.cast_for(tensor)
+        )
+    return GgufQuantizeStep(tensor, to, recipe.search, importance.entry_for(tensor, entries))
 
 
-def _cautions(steps: list[QuantizeStep], recipe: ModelRecipe, guided: int) -> Iterator[str]:
+def _type_for(tensor: Tensor, recipe: ModelRecipe, mix: Mix) -> str | None:
+    name = recipe.name_for(tensor)
+    if is_type(name):
+        return name
+    is_one_type = recipe.rule_for(tensor) and name in GGUF_SCHEMES
+    return fitting(name if is_one_type else mix.type_of(tensor, name), tensor)
+
+
+def _cautions(steps: list[GgufQuantizeStep], recipe: ModelRecipe, guided: int) -> Iterator[str]:
     if again := sum(not step.sources[0].float_format for step in steps):
         yield (
             f"{again:,} of the tensors were quantized before, and their errors add up. A 16-bit "
@@ -115,7 +122,7 @@ def _cautions(steps: list[QuantizeStep], recipe: ModelRecipe, guided: int) -> It
         )
 
 
-class QuantizeStep(ConversionStep):
+class GgufQuantizeStep(ConversionStep):
     """A part is a band of rows, within one matrix of a stack."""
 
     def __init__(
@@ -155,7 +162,7 @@ class QuantizeStep(ConversionStep):
         yield ResultBytes(weight.name, size_of(self.to, [before]), bytes_of(band.codes))
 
 
-class DecodeStep(ConversionStep):
+class GgufDecodeStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
         self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
         self.parts = range(0, math.prod(tensor.shape), PART_VALUES)
@@ -171,7 +178,7 @@ class DecodeStep(ConversionStep):
 
 
 def _decode(reader: Reader, tensor: StoredTensor, first: int, into: NDArray[Any]) -> None:
-    """Some of a quantized tensor's values. The `gguf` package decodes the types that we lack."""
+    """Some of a quantized tensor's values. The `gguf` package decodes the other types."""
     codes = reader.array("blocks", (size_of(tensor.type, into.shape),), FORMATS["uint8"])
     reader.part(tensor, size_of(tensor.type, [first]), bytes_of(codes))
     if tensor.type in GGUF_SCHEMES:

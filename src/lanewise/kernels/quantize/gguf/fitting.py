@@ -59,7 +59,7 @@ class Fit(NamedTuple):
     """In a k-quant, how many of each of those the sub-block takes, as float32."""
 
 
-class _Trial(NamedTuple):
+class _TrialFit(NamedTuple):
     error: Lanes
     step: Lanes
     origin: Lanes
@@ -128,13 +128,13 @@ class Fitter:
         overhangs = overhangs if self.scheme.symmetric else _ASYMMETRIC_TRIALS
         last = self._last_code
         divisors = table([last + (x if last > 0 else -x) for x in overhangs], F32)
-        best = Accumulator(_Trial(constant(math.inf, F32), reach / last, origin), origin.width)
+        best = Accumulator(_TrialFit(constant(math.inf, F32), reach / last, origin), origin.width)
         for number in loop(0, len(overhangs)):
             trial = self._refitted(Line(reach / (divisors + number * F32.size).load(F32), origin))
             best.state = _chosen(trial.error < best.state.error, trial, best.state)
         return Line(best.state.step, best.state.origin)
 
-    def _refitted(self, line: Line) -> _Trial:
+    def _refitted(self, line: Line) -> _TrialFit:
         """Least squares on the misses, not the values, so that no large sums have to cancel."""
         reciprocal = reciprocal_of(line.step)
         # Weighted sums of products of 1, the code q and its miss e.
@@ -158,7 +158,7 @@ class Fitter:
             origin += shift * line.step
         stretch = _unless_beyond(qe / qq, 0.25)
         error = (ee - stretch * qe) * (line.step * line.step)
-        return _Trial(error, line.step + stretch * line.step, origin)
+        return _TrialFit(error, line.step + stretch * line.step, origin)
 
     def _better_of(self, plain: Fit, searched: Fit) -> Fit:
         before, after = self._errors([plain.line, searched.line])

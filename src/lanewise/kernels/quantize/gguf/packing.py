@@ -26,7 +26,7 @@ from lanewise.lang.functions import regroup
 from lanewise.schemes import GgufScheme
 
 
-class Plane(NamedTuple):
+class BitPlane(NamedTuple):
     """Some bits of every code in a block.
 
     The first `run` codes take the lowest bits of `run` bytes, and the next `run` codes the bits
@@ -47,7 +47,7 @@ class Plane(NamedTuple):
 class Fields(NamedTuple):
     """The offsets of a block's parts, in bytes."""
 
-    planes: tuple[Plane, ...]
+    planes: tuple[BitPlane, ...]
     scale: int = 0
     """A float16. The float16 of an asymmetric type's origins follows it."""
     multiples: int | None = None
@@ -55,13 +55,13 @@ class Fields(NamedTuple):
 
 
 FIELDS = {
-    "q8_0": Fields((Plane(2, 0, 8, 32),)),
-    "q4_0": Fields((Plane(2, 0, 4, 16),)),
-    "q5_0": Fields((Plane(6, 0, 4, 16), Plane(2, 4, 1, 1))),
-    "q5_1": Fields((Plane(8, 0, 4, 16), Plane(4, 4, 1, 1))),
-    "q4_k": Fields((Plane(16, 0, 4, 32),), multiples=4),
-    "q5_k": Fields((Plane(48, 0, 4, 32), Plane(16, 4, 1, 32)), multiples=4),
-    "q6_k": Fields((Plane(0, 0, 4, 64), Plane(128, 4, 2, 32)), scale=208, multiples=192),
+    "q8_0": Fields((BitPlane(2, 0, 8, 32),)),
+    "q4_0": Fields((BitPlane(2, 0, 4, 16),)),
+    "q5_0": Fields((BitPlane(6, 0, 4, 16), BitPlane(2, 4, 1, 1))),
+    "q5_1": Fields((BitPlane(8, 0, 4, 16), BitPlane(4, 4, 1, 1))),
+    "q4_k": Fields((BitPlane(16, 0, 4, 32),), multiples=4),
+    "q5_k": Fields((BitPlane(48, 0, 4, 32), BitPlane(16, 4, 1, 32)), multiples=4),
+    "q6_k": Fields((BitPlane(0, 0, 4, 64), BitPlane(128, 4, 2, 32)), scale=208, multiples=192),
 }
 
 
