@@ -136,6 +136,10 @@ def samplers():
         ("int32", "int32"),
     ]:
         yield case(lw.poisson, rates(2003, source), seed=2**63 + 5, stream=3, dtype=result)
+    yield case(lw.binomial, np.floor(rates(2003)), rates(2003) % 1, seed=3, offset=1)
+    yield case(lw.gamma, rates(2003), rates(1), seed=3, offset=1)
+    yield case(lw.uniform, -rates(2003), rates(1), seed=3, dtype="float64")
+    yield case(lw.cast, rates(2003), dtype="bfloat16", rounding="stochastic", seed=3)
     yield case(lw.poisson, rates(37), samples=(5,), seed=1, offset=2**40 + 1)
     yield case(lw.poisson, rates((30, 41)).T, seed=1, tile=lw.Tile((2, 3), (50, 50)))
     yield case(lw.poisson, noise(501, "float32", special=0.1), seed=1, invalid="mark")

@@ -1,6 +1,8 @@
 """Two worker processes, and an array that is larger than the memory they are allowed."""
 
 import hashlib
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,3 +73,12 @@ def test_a_plan_runs_on_each_worker(client):
         assert_same(
             plan(x, stream=1), client.submit(plan, x, stream=1, workers=worker, pure=False).result()
         )
+
+
+@pytest.mark.parametrize(("name", "function"), [("emccd", "frame"), ("infrared_ramp", "exposure")])
+def test_a_fused_detector_gives_the_bits_of_the_single_call(client, name, function):
+    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    detector = lw.fuse(runpy.run_path(str(script))[function])
+    light = np.random.default_rng(0).uniform(0, 200, (256, 384))
+    lazy = detector(da.from_array(light, (128, 192)), lw.Generator(1))
+    assert_same(detector(light, lw.Generator(1)), client.compute(lazy).result())
