@@ -136,7 +136,7 @@ def samplers():
         ("int32", "int32"),
     ]:
         yield case(lw.poisson, rates(2003, source), seed=2**63 + 5, stream=3, dtype=result)
-    yield case(lw.binomial, np.floor(rates(2003)), rates(2003) % 1, seed=3, offset=1)
+    yield case(lw.binomial, np.floor(rates(2003)), rates(2003)[::-1] % 1, seed=3, offset=1)
     yield case(lw.gamma, rates(2003), rates(1), seed=3, offset=1)
     yield case(lw.uniform, -rates(2003), rates(1), seed=3, dtype="float64")
     yield case(lw.cast, rates(2003), dtype="bfloat16", rounding="stochastic", seed=3)

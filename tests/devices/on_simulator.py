@@ -40,7 +40,7 @@ def driver():
 
 def marking(case):
     """The case, with nothing that must reach the host."""
-    more = {"invalid": "mark"} if case.operator is lw.poisson else {}
+    more = {"invalid": "mark"} if case.operator in (lw.poisson, lw.binomial) else {}
     return case._replace(options=case.options | more)
 
 

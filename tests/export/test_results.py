@@ -98,14 +98,21 @@ def check_poisson(call, dtype, options):
         assert reference.poisson_accepts(y[:300], rate[:300], **words, **options).all()
 
 
-def check_normal(call, dtype, options):
+def check_draws(name, call, dtype, options):
     for n in [*LENGTHS[::3], 40_003]:
-        mean, std = noise(n, dtype), noise(n, dtype, seed=1)
+        x, y = noise(n, dtype), noise(n, dtype, seed=1)
+        given = {
+            "normal": (x, y),
+            "uniform": (-abs(x), abs(y)),
+            "gamma": (abs(x), abs(y)),
+            "binomial": (np.floor(abs(x) % 1 * 999), abs(y) % 1),
+            "cast": (x,),
+        }[name]
         words = {"seed": 2**63 + n, "stream": 2**31 + 1, "offset": 2**40 + n}
-        expected = lw.normal(mean, std, **words, **options)
-        y = poisoned(expected)
-        assert call("", mean, std, y, n, *words.values()) == 0
-        assert_same(expected, y, f"{n} of {dtype} with {options}")
+        expected = getattr(lw, name)(*given, **words, **options)
+        result = poisoned(expected)
+        assert call("", *given, result, n, *words.values()) == 0
+        assert_same(expected, result, f"{n} of {dtype} with {options}")
 
 
 def check(folder, target, recipes):
@@ -119,8 +126,11 @@ def check(folder, target, recipes):
                 check_pool(name, call, dtype, options)
             elif name == "reduce_sum":
                 check_sum(call, dtype, options)
-            elif name == "normal":
-                check_normal(call, dtype, options)
+            elif (
+                name in ("normal", "uniform", "gamma", "binomial")
+                or "stochastic" in options.values()
+            ):
+                check_draws(name, call, dtype, options)
             elif name.startswith("reduce"):
                 check_reduce(name, call, dtype, options)
             else:
@@ -175,6 +185,10 @@ def samplers():
     yield "poisson", "int32", {"dtype": "uint8"}
     yield "normal", "float32", {}
     yield "normal", "float16", {"dtype": "float64"}
+    yield "binomial", "float32", {}
+    yield "gamma", "float64", {}
+    yield "uniform", "float32", {}
+    yield "cast", "float32", {"dtype": "float16", "rounding": "stochastic"}
 
 
 @pytest.mark.slow
@@ -202,9 +216,9 @@ def test_this_architecture(tmp_path, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", DEFAULT_TARGET)
-def test_sums_and_normals_on_this_architecture(tmp_path, target):
+def test_sums_and_draws_on_this_architecture(tmp_path, target):
     sums = [("reduce_sum", "float32", {}), ("reduce_sum", "float64", {"dtype": "float32"})]
-    check(tmp_path, target, [*sums, ("normal", "float32", {})])
+    check(tmp_path, target, [*sums, *list(samplers())[-6:]])
 
 
 def test_binning_with_named_axes(tmp_path):

@@ -1,13 +1,18 @@
 """Stochastic rounding: its bits, its lack of bias, and its place in a fused function."""
 
+import ctypes
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from ops.judge import assert_same, mostly_slow
+from ops.judge import DEFAULT_TARGET, assert_same, mostly_slow
 from poisson.probe import TARGETS, on
 
 import lanewise as lw
 from lanewise import reference
+from lanewise.export import export
 from lanewise.formats import FORMATS
 from lanewise.peers.base import Call
 from lanewise.testing.definition.boundaries import by_check
@@ -136,3 +141,19 @@ def test_check_takes_any_fair_rounding_and_no_other():
     assert not expected.missed((rounded(X, "bfloat16", seed=9),)).any()
     assert expected.missed((X.astype(bfloat16),)).any()
     assert expected.missed((rounded(X * 1.02, "bfloat16"),)).any()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it links a shared library with cc")
+def test_an_exported_fused_function_gives_the_same_bits(tmp_path):
+    @lw.fuse
+    def halved(x, seed):
+        return rounded(x * 0.5, "float16", seed)
+
+    exported, y = export([halved], *DEFAULT_TARGET, shape=X.shape), np.empty(X.shape, "float16")
+    (tmp_path / "k.o").write_bytes(exported.object)
+    subprocess.run(["cc", "-shared", "k.o", "-o", "k.so"], cwd=tmp_path, check=True)
+    workspace = np.empty(2**20, "uint8")
+    function = ctypes.CDLL(tmp_path / "k.so").lanewise_halved
+    assert function(X.ctypes, y.ctypes, workspace.ctypes, ctypes.c_uint64(3)) == 0
+    assert_same(halved(X, 3), y)

@@ -129,10 +129,10 @@ def sample_functions(recipe: Recipe, description: Sample) -> list[CFunction]:
             run(kernel, arguments, pointers, per_call)
 
     about = (
-        f"{recipe}. Calls that share seed and stream share their noise. Each array has n elements, "
-        f"whose indices start at offset and must stay below 2^64.{_on_in_place(recipe)} "
-        f"{description.sampler.on_invalid}"
-    )
+        f"{recipe}. Calls that share seed and stream share their noise. Each array has "
+        f"{recipe.axes[0][0]} elements, whose indices start at offset and must stay below 2^64."
+        f"{_on_in_place(recipe)} {description.sampler.on_invalid}"
+    ).rstrip()
     return [CFunction(recipe.operator.name, about, recipe.parameters(recipe.axes[0]), body)]
 
 

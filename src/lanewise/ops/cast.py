@@ -41,6 +41,10 @@ def stochastic_cast(
     return sample_of(StochasticRounding(body), (), tile, dtype, x)
 
 
+# To users, in their C code and in messages, it is still `cast`.
+vars(stochastic_cast)["declaration"].name = "cast"
+
+
 @declare(
     "x",
     shape_options=("seed", "stream", "offset", "tile"),

@@ -61,7 +61,7 @@ def poisson(
     return sample_of(_counts(Poisson, dtype, invalid, rate), samples, tile, dtype, rate)
 
 
-@_declare("n", "p")
+@_declare("n", "p", axis_names=lambda options: [("size",)] * 2)
 def binomial(
     n: Array,
     p: Array,

@@ -230,7 +230,9 @@ def register(whole: Declaration, inputs: tuple[str, ...]) -> str:
     """Defines the operator that takes these inputs, and gives its name in `torch.ops.lanewise`."""
     if (flat := whole.variants[inputs]) not in _NAMES:
         required = next(iter(whole.variants))
-        name = "_and_".join([whole.name, *(each for each in inputs if each not in required)])
+        name = "_and_".join(
+            [whole.function.__name__, *(each for each in inputs if each not in required)]
+        )
         if name in ("fused", *_NAMES.values()):
             name = f"{name}_{len(_NAMES)}"
         _define(name, flat)

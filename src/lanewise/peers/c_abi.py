@@ -115,7 +115,7 @@ def exported_arguments(call: Call, out: Outputs) -> tuple[list[Array | None], li
             pooled = sorted(axis % x.ndim for axis in np.ravel(call.options["axes"]).tolist())
             x = np.moveaxis(x, pooled, range(-len(pooled), 0))
         rest = _sizes(*(np.moveaxis(x, -1, 1) if option("channels_last") else x).shape)
-    elif "seed" in OPERATORS[call.operator].per_call:
+    elif "seed" in OPERATORS[call.operator].chosen_by(call.options).per_call:
         lacks(samples=any(array.shape != out[0].shape for array in call.arrays))
         lacks(tile=option("tile") is not None)
         rest += [ctypes.c_uint64(option("seed") or 0), ctypes.c_uint32(option("stream", 0))]

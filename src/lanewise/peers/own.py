@@ -69,7 +69,7 @@ class Lanewise(Implementation):
         declaration = OPERATORS.get(call.operator)
         if declaration is None or call.signature is not None:
             raise NotCovered(f"Lanewise has no {call.operator}")
-        function = declaration.function
+        function, declaration = declaration.function, declaration.chosen_by(call.options)
         collect: Callable[[Any], Result] = self._kind.collect
         if call.operator in QuantizerCall.operators:
             quantizer = QuantizerCall(call, self._kind, declaration.signature)
