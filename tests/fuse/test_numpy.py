@@ -66,6 +66,11 @@ FORMS = {
         np.isin(K, [1, 5]); np.interp(B, [-4, -1, 0.5, 3], [1, 0, 7.1, 2], right=9)
         np.interp(V, [0], [3], -1)
     """,
+    "others": """
+        np.diagonal(A, 1); B.trace(-2); np.delete(B, [0, 5], 1); np.choose(K % 3, [B, V, 1])
+        np.unravel_index(B.argmax(), B.shape); np.unwrap(B); K.view('f8') > 0
+        B[:, 1] * np.ones((40, 1), B.dtype) + B[:, 1]
+    """,
     "exact": """
         np.round(B, 2); B.round(); np.around(B, -1); np.fix(B); np.nan_to_num(B, posinf=7)
         np.real(V); np.polyval([0.3, -2, 1], B); np.polyval(V[:3], B)
@@ -103,6 +108,7 @@ WRITES = """
     np.clip(y, 0, 1, out=y); np.copyto(y, V, where=B > 0); y.reshape(6, 2, 4)[:, 0] = 0
     y = y.ravel()/ y[::7] = 0; y[y > 0] = y[y > 0].mean(); y[...] = [[1] * 8]
     y[0::2] = 1/ y[1::2] = B[:3]; y[B > 0] = V[K[B > 0] * (B[B > 0] > 0) + 9 * (B[B > 0] <= 0)]
+    np.fill_diagonal(y, -1); y[1:-1, 1:] = 1; y = np.pad(y, 9)/ y[1:-1, 1:] += 1
     for i in range(1, 6): y[i] = y[i - 1] * 0.5 + B[i]; y = A * 1/ y[B > 0] = [1, 2, 3]
     y = A * 1/ y[B > 0, 1] = 0; y = A * 1/ y[B > 0] /= B[B > 0][:, None]
 """
@@ -120,8 +126,8 @@ def test_a_write_is_seen_through_every_view(lines):
         ("B[0] = 1", TypeError, "out="),
         ("np.negative(B, out=B)", TypeError, "out="),
         ("z = B.ravel(); z += 1", TypeError, "out="),
-        ("z = y.ravel(); z[0] = 1", TypeError, "reshaped form"),
-        ("z = y.ravel(); y[0] = 1; y = z", TypeError, "reshaped form"),
+        ("z = y.ravel(); z[0] = 1", TypeError, "another form"),
+        ("z = y.ravel(); y[0] = 1; y = z", TypeError, "another form"),
         ("np.broadcast_to(y, (2, 6, 8))[0] = 1", ValueError, "read-only"),
         ("y = y[y > 0]", TypeError, "length depends"),
         ("y[y > 0] = B[B > 1]", TypeError, "length depends"),

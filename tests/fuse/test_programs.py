@@ -207,7 +207,7 @@ def fused_unless_aliased(source, arguments):
     try:
         return assert_obeys(define(source), *arguments, context=source)
     except TypeError as error:
-        if "reshaped form" not in str(error) or not re.search("reshape|ravel", source):
+        if "another form" not in str(error) or not re.search("reshape|ravel", source):
             raise
     return None
 

@@ -133,13 +133,11 @@ def load_each(places: Sequence[Pointer], type: Type, width: int) -> list[Lanes]:
 
 
 def gather(start: Pointer, offsets: Lanes, type: Type) -> Lanes:
-    """One value for each lane, from that many bytes past `start`."""
-    if offsets.part_width == 1:
-        return concatenate([(start + offsets[lane]).load(type) for lane in range(offsets.width)])
-    width, kind = offsets.width, type.ir(offsets.width)
-    places = f"<{width} x ptr> {assign(f'getelementptr i8, {start.typed}, {offsets.typed}')}"
-    arguments = f"{places}, <{width} x i1> splat (i1 true), {kind} poison"
-    return Lanes(type, width, (assign(f"call {kind} @llvm.masked.gather({arguments})"),))
+    """One value for each lane, from that many bytes past `start`.
+
+    They are single loads, which measure faster than x86's gather instructions.
+    """
+    return concatenate([(start + offsets[lane]).load(type) for lane in range(offsets.width)])
 
 
 def fence_streams() -> None:

@@ -10,6 +10,7 @@ from the highest level down, and elementwise work of one level and shape is one 
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ _MOST_RECOMPUTED = 12
 _LOAD_WEIGHT = 2
 # A kernel of more calls than this spills its registers, and takes long to compile.
 _MOST_CALLS = 128
+_LEAST_REPEATS = 16
 
 
 class _Read(NamedTuple):
@@ -129,6 +131,11 @@ class _Joiner:
         work, value = call.description, call.results[0]
         if isinstance(work, Viewed):
             (base,) = call.operands
+            if _is_worth_packing(work.view, [view for _, view in self._sites[value]]):
+                draft = self._storers[value] = self._draft(value.layout, self._level_of(value))
+                draft.stores.append((value, Use(self._array_of(value))))
+                self._sites[value] = {(draft, IndexMap.whole(draft.shape)): None}
+                self._levels.pop(value, None)
             self._sites[base] |= {(at, work.view.then(x)): None for at, x in self._sites[value]}
             if value in self._levels:
                 self._need(base, self._levels[value])
@@ -251,7 +258,9 @@ class _Joiner:
         assert isinstance(description, Description)
         inputs, names = [], [call.name]
         for operand, loader in zip(call.operands, loaders, strict=True):
-            if loader is None or not self._is_computed_in(loader, _through_views(_whole(operand))):
+            if loader is None or not self._is_computed_in(
+                loader, self._through_views(_whole(operand), None)
+            ):
                 inputs.append(self._use_of(operand))
                 continue
             step = self._map_step(loader)
@@ -265,6 +274,15 @@ class _Joiner:
         outputs = tuple(Use(self._array_of(value)) for value in call.results)
         yield Step(description, tuple(inputs), outputs, tuple(names), call.first_word)
 
+    def _through_views(self, read: _Read, draft: _MapDraft | None) -> _Read:
+        """The read as one of a value that is no view, or that another kernel has stored."""
+        value, view = read
+        while value.call is not None and isinstance(work := value.call.description, Viewed):
+            if self._storers.get(value, draft) is not draft:
+                break
+            value, view = value.call.operands[0], work.view.then(view)
+        return _Read(value, view)
+
     def _is_computed_in(self, draft: _MapDraft, read: _Read) -> bool:
         if read.value in self._storers:
             return self._storers[read.value] is draft
@@ -274,7 +292,7 @@ class _Joiner:
         """One `Map` that computes what the draft stores from the values that are in memory."""
         # The stores were found last to first, but a lone kernel should write the results in turn.
         values, outputs = zip(*sorted(draft.stores, key=lambda x: x[1].array), strict=True)
-        wanted = [_through_views(_whole(value)) for value in values]
+        wanted = [self._through_views(_whole(value), draft) for value in values]
         operands: dict[tuple[TracedCall, IndexMap], list[_Read]] = {}
         leaves: dict[_Read, None] = {}
         pending = list(wanted)
@@ -284,7 +302,7 @@ class _Joiner:
                 leaves[read] = None
             elif (value.call, view) not in operands:
                 found = (_Read(x, own.then(view)) for x, own in _reads_of(value.call))
-                operands[value.call, view] = list(map(_through_views, found))
+                operands[value.call, view] = [self._through_views(each, draft) for each in found]
                 pending += operands[value.call, view]
         # The first input decides the order of the result's axes in memory.
         reads = sorted(leaves, key=lambda x: (x.view.repeats, self._array_of(x.value)))
@@ -317,7 +335,7 @@ class _Joiner:
         )
 
     def _use_of(self, value: TracedValue) -> Use:
-        base, view = _through_views(_whole(value))
+        base, view = self._through_views(_whole(value), None)
         return _use(self._array_of(base), view)
 
     def _uses(self, reads: Sequence[_Read]) -> tuple[Use, ...]:
@@ -359,11 +377,13 @@ def _whole(value: TracedValue) -> _Read:
     return _Read(value, IndexMap.whole(value.layout.shape))
 
 
-def _through_views(read: _Read) -> _Read:
-    value, view = read
-    while value.call is not None and isinstance(work := value.call.description, Viewed):
-        value, view = value.call.operands[0], work.view.then(view)
-    return _Read(value, view)
+def _is_worth_packing(view: IndexMap, readers: Sequence[IndexMap]) -> bool:
+    """Whether a column, say, is read over and over as a row, which is faster from a dense copy."""
+    moving = [number for number, axis in enumerate(view.axes) if axis.step]
+    if not moving or view.repeats or view.axes[moving[-1]][1:] == (len(view.base) - 1, 1):
+        return False
+    repeated = (x for x in readers if math.prod(x.shape) >= _LEAST_REPEATS * math.prod(view.shape))
+    return any(x.axes[-1].base == moving[-1] for x in repeated if x.axes)
 
 
 def _with_stores_joined(steps: Sequence[Step], results: Sequence[int]) -> list[Step]:

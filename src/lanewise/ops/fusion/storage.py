@@ -57,10 +57,27 @@ class Storage:
 
     def _settle(self) -> None:
         pieces = self._pieces
-        covered = sum(math.prod(view.shape) for view in pieces) == self.layout.size
-        if not covered:
-            pieces = {IndexMap.whole(self.layout.shape): self._background} | pieces
-        self._background, self._pieces = assembled(pieces, has_background=not covered), {}
+        left, whole = self.layout.size, IndexMap.whole(self.layout.shape)
+        left -= sum(math.prod(view.shape) for view in pieces)
+        if len(pieces) == 1 and 4 * left < self.layout.size and (rim := _around(*pieces)):
+            pieces, left = pieces | {view: viewed(self._background, view) for view in rim}, 0
+        if left:
+            pieces = {whole: self._background} | pieces
+        self._background, self._pieces = assembled(pieces, has_background=left > 0), {}
+
+
+def _around(inner: IndexMap) -> list[IndexMap]:
+    """The slabs that lie around a box, or none if the view is no box."""
+    whole = IndexMap.whole(inner.base)
+    box = [inner.span(axis) for axis in range(len(inner.base))]
+    if whole.sliced(box) != inner:
+        return []
+    slabs = [
+        whole.sliced([*box[:axis], edge, *map(range, inner.base[axis + 1 :])])
+        for axis, extent in enumerate(inner.base)
+        for edge in (range(box[axis].start), range(box[axis].stop, extent))
+    ]
+    return [slab for slab in slabs if 0 not in slab.shape]
 
 
 @lru_cache(maxsize=CACHED_STEPS)

@@ -120,9 +120,7 @@ class Tracer:
             error = self.trace.refused(TypeError(f"{user_line()}: {problem}"))
             raise error if trace is None else trace.refused(error)
         if self.storage.is_stale:
-            what = (
-                "read an array after writing to a reshaped form of it, which may share its memory"
-            )
+            what = "read an array after writing to another form of it, as ravel gives"
             refuse(what, "write to a .copy(), or reshape after the write")
         return self.storage.read(self.index_map)
 

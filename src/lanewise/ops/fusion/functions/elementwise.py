@@ -271,3 +271,16 @@ def _slope(x: Tracer, axis: int, step: Any, edge_order: int, dtype: Any) -> Trac
         first = -1.5 / step * at(0) + 2.0 / step * at(1) + -0.5 / step * at(2)
         last = 0.5 / step * at(-3) + -2.0 / step * at(-2) + 1.5 / step * at(-1)
     return concatenate([part.astype(dtype) for part in (first, middle, last)], axis)
+
+
+@implements(np.unwrap)
+def _unwrap(p: Tracer, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Tracer:
+    steps, axis, half = _diff(p, axis=axis), normalize_axis_index(axis, p.ndim), period / 2
+    if (dtype := np.result_type(steps.dtype, period)).kind != "f":
+        refuse("unwrap integers by an integer period")
+    wrapped = (steps + half) % period - half
+    wrapped[(wrapped == -half) & (steps > 0)] = half
+    corrections = wrapped - steps
+    corrections[abs(steps) < (half if discont is None else discont)] = 0
+    later = along(p, axis, slice(1, None)) + corrections.cumsum(axis)
+    return concatenate([along(p, axis, slice(1)), later], axis, dtype=dtype)

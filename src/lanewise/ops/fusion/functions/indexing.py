@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -360,6 +361,59 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tracer:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     others = np.ix_(*(np.arange(1 if n == axis else extent) for n, extent in enumerate(x.shape)))
     return _gathered(x, [*others[:axis], picks, *others[axis + 1 :]])
+
+
+@implements(np.diagonal, np.ndarray.diagonal)
+def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    planes = view_by(np.moveaxis, a, (axis1, axis2), (-2, -1))[
+        ..., max(-offset, 0) :, max(offset, 0) :
+    ]
+    places = np.arange(min(planes.shape[-2:]))
+    # NumPy's is a view, so a write to the array must not go unseen.
+    result = Tracer(a.trace, a.storage.twin(planes[..., places, places].value))
+    result.is_writable = False
+    return result
+
+
+@implements(np.trace, np.ndarray.trace)
+def _trace(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+    return _diagonal(a, offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Tracer, val: Any, wrap: bool = False) -> None:
+    if a.ndim != 2 or wrap or np.ndim(val):
+        refuse("fill a diagonal, but that of a matrix with one number")
+    rows, columns = map(positions, a.shape)
+    a[rows[:, None] == columns] = val
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    x = ravel(arr) if axis is None else traced(arr)
+    kept = np.delete(
+        np.arange(x.shape[axis := axis or 0]), np.asarray(obj) if type(obj) is Tracer else obj
+    )
+    return _take(x, kept, axis)
+
+
+@implements(np.choose, np.ndarray.choose)
+def _choose(a: Any, choices: Any) -> Tracer:
+    index, *options = np.broadcast_arrays(traced(a), *choices)
+    dtype = np.result_type(*(x if type(x) in (int, float) else traced(x).dtype for x in choices))
+    result: Any = options[0].astype(dtype)
+    for number, option in enumerate(options[1:], 1):
+        result = apply("where", index == number, option.astype(dtype), result)
+    is_wrong: Any = (index < 0) | (index >= len(options))
+    return checked(result, is_wrong, ValueError, "invalid entry in choice array")
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Tracer, shape: Any) -> tuple[Tracer, ...]:
+    extents, flat = np.atleast_1d(shape).tolist(), indices.astype(np.intp, casting="same_kind")
+    is_wrong = (flat < 0) | (flat >= math.prod(extents))
+    flat = checked(flat, is_wrong, ValueError, f"an index is out of range for the shape {shape}")
+    return tuple(flat // math.prod(extents[n + 1 :]) % extent for n, extent in enumerate(extents))
 
 
 @implements(np.searchsorted, np.ndarray.searchsorted)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from lanewise.formats import FORMATS
+from lanewise.formats import FORMATS, Format, format_of
+from lanewise.kernels.access import storage_type
+from lanewise.kernels.descriptions import Map
+from lanewise.lang import Lanes
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.functions.indexing import as_type
 from lanewise.ops.fusion.functions.shapes import broadcast, view_by
-from lanewise.ops.fusion.trace import MOST_TABLE_BYTES
+from lanewise.ops.fusion.trace import MOST_TABLE_BYTES, traced_call
 from lanewise.ops.fusion.tracer import (
     FUNCTIONS,
     REPLACEMENTS,
@@ -22,6 +26,7 @@ from lanewise.ops.fusion.tracer import (
     holds_a_tracer,
     implements,
     made,
+    refuse,
     traced,
 )
 from lanewise.ops.open_numbers import OpenNumber
@@ -215,6 +220,33 @@ for _name in [
     "average",
 ]:
     _replaces(getattr(np, _name), partial(_taking_lists, getattr(np, _name)))
+
+
+@dataclass(frozen=True)
+class _Reinterpreted:
+    format: Format
+    weight: ClassVar[int] = 1
+
+    def __call__(self, stored: Lanes) -> Lanes:
+        return stored.view(storage_type(self.format))
+
+
+@implements(np.ndarray.view)
+def _view(a: Tracer, dtype: Any = None) -> Tracer:
+    if dtype is None or np.dtype(dtype) == a.dtype:
+        whole: Tracer = a[...]
+        return whole
+    own, format = a.storage.layout, format_of(dtype)
+    are_plain = (
+        not own.swapped
+        and np.dtype(dtype).isnative
+        and {own.format.kind, format.kind}.isdisjoint({"complex", "bool"})
+    )
+    if not are_plain or format.size != own.format.size:
+        refuse(f"view {a.dtype} as {np.dtype(dtype)}")
+    a.require_whole()
+    (value,) = traced_call("view", Map(_Reinterpreted(format), (format,)), (a.value,)).results
+    return Tracer(a.trace, a.storage.twin(value), a.is_scalar)
 
 
 def _asked_of_types(function: Any, *arguments: Any, **options: Any) -> Any:
