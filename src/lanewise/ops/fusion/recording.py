@@ -355,7 +355,7 @@ def _on_real_objects(
     )
     for holder, before in holders:
         for key, item in _entries(holder):
-            if type(item) is Tracer and item.trace is trace:
+            if type(item) is Tracer and item.run is trace:
                 _restore(holder, before, key)
                 raise TypeError(
                     f"{recording.name} stores an array that has no values yet, as {key!r}; return "

@@ -92,13 +92,16 @@ class Selection(NamedTuple):
 
 
 class Tracer:
-    """It has an array's shape and type, but no values."""
+    """It has an array's shape and type, but no values.
 
-    __slots__ = "index_map", "is_scalar", "is_writable", "selection", "storage", "trace"
+    Its own attributes avoid names that a function may look for on an array, such as `value`.
+    """
+
+    __slots__ = "index_map", "is_scalar", "is_writable", "run", "selection", "storage"
 
     def __init__(self, trace: Trace, value: TracedValue | Storage, is_scalar: bool = False) -> None:
         """`is_scalar` says that NumPy would hold a scalar here, and not an array with no axes."""
-        self.trace, self.is_scalar, self.is_writable = trace, is_scalar, True
+        self.run, self.is_scalar, self.is_writable = trace, is_scalar, True
         self.storage = value if isinstance(value, Storage) else Storage(value, value.call is None)
         self.index_map: IndexMap | None = None
         self.selection: Selection | None = None
@@ -112,12 +115,12 @@ class Tracer:
         return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
-    def value(self) -> TracedValue:
+    def traced_value(self) -> TracedValue:
         """What it holds now. That of a selection has the elements that were left out, too."""
-        if self.trace is not (trace := TRACE.get()):
+        if self.run is not (trace := TRACE.get()):
             problem = "a fused function cannot use a traced array outside the call that made it"
             problem += ", or on another thread; return it as a result"
-            error = self.trace.refused(TypeError(f"{user_line()}: {problem}"))
+            error = self.run.refused(TypeError(f"{user_line()}: {problem}"))
             raise error if trace is None else trace.refused(error)
         if self.storage.is_stale:
             what = "read an array after writing to another form of it, as ravel gives"
@@ -126,13 +129,13 @@ class Tracer:
 
     @property
     def extents(self) -> tuple[int, ...]:
-        """The shape of `value`, for code that would work on any other in the same way."""
+        """The shape of `traced_value`, for code that would work on any other in the same way."""
         return self.storage.layout.shape if self.index_map is None else self.index_map.shape
 
     @property
     def shape(self) -> tuple[int, ...]:
         self.require_whole()
-        self.trace.depends_on_shapes = True
+        self.run.depends_on_shapes = True
         return self.extents
 
     @property
@@ -167,14 +170,14 @@ class Tracer:
 
     def through(self, view: IndexMap, is_writable: bool = True) -> Tracer:
         """A view of it, which shares its storage."""
-        result = Tracer(self.trace, self.storage)
+        result = Tracer(self.run, self.storage)
         result.index_map = view if self.index_map is None else self.index_map.then(view)
         result.is_writable = is_writable and self.is_writable
         return result
 
     def holding(self, value: TracedValue) -> Tracer:
         """A new array that is a scalar or a selection if this one is."""
-        result = Tracer(self.trace, Storage(value), self.is_scalar)
+        result = Tracer(self.run, Storage(value), self.is_scalar)
         result.selection = self.selection
         return result
 
@@ -190,13 +193,13 @@ class Tracer:
         try:
             format_of(dtype)
         except (TypeError, ValueError) as error:
-            raise self.trace.refused(error) from None
+            raise self.run.refused(error) from None
         if np.empty(0, self.dtype).astype(dtype, casting=casting).dtype != self.dtype:
-            return self.holding(cast_value(self.value, dtype))
+            return self.holding(cast_value(self.traced_value, dtype))
         return self.copy() if copy else self
 
     def copy(self, order: Any = "C") -> Tracer:
-        return self.holding(self.value)
+        return self.holding(self.traced_value)
 
     __copy__ = __deepcopy__ = copy
 
@@ -220,8 +223,8 @@ class Tracer:
             )
         if not self.is_writable:
             raise ValueError("assignment destination is read-only")
-        self.value  # noqa: B018  It refuses an array that may not be used.
-        value, own = values.astype(self.dtype, copy=False).value, values.extents
+        self.traced_value  # noqa: B018  It refuses an array that may not be used.
+        value, own = values.astype(self.dtype, copy=False).traced_value, values.extents
         places = range(len(self.extents) - len(own), len(self.extents))
         self.storage.write(
             self.index_map, viewed(value, IndexMap.placing(own, places, self.extents))
@@ -350,9 +353,9 @@ def holds_a_tracer(item: Any) -> bool:
 def value_of(trace: Trace, operand: Any) -> TracedValue:
     if type(operand) is Tracer:
         operand.require_whole()
-        return operand.value
+        return operand.traced_value
     if holds_a_tracer(operand):
-        return traced(operand).value
+        return traced(operand).traced_value
     if is_labelled(operand):
         refuse("capture an xarray array", "pass it as an argument of its own")
     return trace.captured(operand)
@@ -367,7 +370,7 @@ def apply(name: str, *operands: Any) -> Tracer:
         if kind is float or kind is int or kind is OpenNumber:
             values.append(operand)
         elif kind is Tracer:
-            values.append(operand.value)
+            values.append(operand.traced_value)
         elif isinstance(operand, bool | complex | np.generic):
             values.append(np.asarray(operand)[()])
         else:

@@ -156,7 +156,7 @@ def _nan_to_num(
             (x == -np.inf, limits.min if neginf is None else neginf),
         ):
             result = apply("where", is_special, as_type(number, x.dtype, is_traced=False), result)
-    return x.holding(result.value) if copy or x.is_scalar else x.update(result)
+    return x.holding(result.traced_value) if copy or x.is_scalar else x.update(result)
 
 
 FUNCTIONS[np.isposinf] = lambda x: apply("isinf", x) & (x > 0)

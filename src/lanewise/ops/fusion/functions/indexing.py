@@ -103,7 +103,7 @@ def _getitem(x: Tracer, key: Any) -> Tracer:
         return _gathered(x, items)
     view = _view(x, items)
     is_scalar = not view.ndim and not any(item is ... for item in items)
-    return made(view.value, is_scalar=True) if is_scalar else view
+    return made(view.traced_value, is_scalar=True) if is_scalar else view
 
 
 def _mask_axis(items: Sequence[Any], place: int) -> int:
@@ -121,13 +121,13 @@ def _are_adjacent(items: Sequence[Any]) -> bool:
 def _selected(x: Tracer, mask: Tracer, first_axis: int) -> Tracer:
     if x.selection is not None and mask.selection is not None and x.ndim == 1:
         shared_selection([x, mask])
-        mask, x = made(mask.value) & x.selection.spread(len(x.extents)), made(x.value)
+        mask, x = made(mask.traced_value) & x.selection.spread(len(x.extents)), made(x.traced_value)
     x.require_whole()
     mask.require_whole()
     if mask.extents != x.extents[first_axis : first_axis + mask.ndim]:
         raise IndexError(f"a mask of shape {mask.extents} does not match the array's {x.extents}")
-    result = made(x.value)
-    result.selection = Selection(mask.value, first_axis)
+    result = made(x.traced_value)
+    result.selection = Selection(mask.traced_value, first_axis)
     return result
 
 
@@ -141,7 +141,7 @@ def _within_selection(x: Tracer, selection: Selection, key: Any) -> Tracer:
         or any(map(_is_array, others))
     ):
         x.require_whole()
-    whole = Tracer(x.trace, x.storage)
+    whole = Tracer(x.run, x.storage)
     whole.index_map = x.index_map
     result = _view(whole, [*[_ALL] * len(selection.axes), *others])
     result.selection = selection
@@ -228,14 +228,16 @@ def lookup(table: Tracer, indices: Sequence[Any], complaint: Complaint | None = 
     if (selection := shared_selection(arrays)) is not None:
         # What a mask has left out may be any number.
         arrays = [
-            apply("where", selection.spread(len(x.extents)), made(x.value), 0) if x.selection else x
+            apply("where", selection.spread(len(x.extents)), made(x.traced_value), 0)
+            if x.selection
+            else x
             for x in arrays
         ]
     shape = np.broadcast_shapes(*(x.extents for x in arrays))
     if not table.size and 0 not in shape:
         raise IndexError(f"an array of shape {table.shape} has no element to take")
     work = Map(Lookup(format), (format,), tables=(complaint,))
-    operands = *(x.value for x in arrays), _native(table).value
+    operands = *(x.traced_value for x in arrays), _native(table).traced_value
     result = made(traced_call("take", work, operands).results[0], is_scalar=not shape)
     result.selection = selection
     return result
@@ -249,7 +251,7 @@ def checked(x: Tracer, is_wrong: Tracer, kind: type[Exception], problem: str) ->
     """`x`, unless a condition holds anywhere. Then the call raises an error, as NumPy's would."""
     complaint = Complaint(kind, f"{user_line()}: {problem}")
     is_right = lookup(traced(np.ones(1, bool)), [is_wrong.astype(np.uint8)], complaint)
-    return x.holding(apply("where", is_right, x, x).value)
+    return x.holding(apply("where", is_right, x, x).traced_value)
 
 
 @implements(operator.setitem)
@@ -269,9 +271,13 @@ def _setitem(x: Tracer, key: Any, values: Any) -> None:
     selection = selected.selection
     assert selection is not None
     shared_selection([selected, values])
-    whole = made(values.value) if type(values) is Tracer else values
+    whole = made(values.traced_value) if type(values) is Tracer else values
     target.update(
-        made(apply("where", selection.spread(len(target.extents)), whole, made(target.value)).value)
+        made(
+            apply(
+                "where", selection.spread(len(target.extents)), whole, made(target.traced_value)
+            ).traced_value
+        )
     )
     return None
 
@@ -288,7 +294,7 @@ def _assign_each(x: Tracer, items: list[Any], arrays: Sequence[int], values: Any
     ):
         refuse("assign through an array of indices", "assign through slices or a mask")
     axis = _mask_axis(items, place)
-    spread = made(_gathered(x, items).value)
+    spread = made(_gathered(x, items).traced_value)
     assign(spread, values)
     for number, index in enumerate(indices.tolist()):
         assign(_view(x, [*items[:place], index, *items[place + 1 :]]), along(spread, axis, number))
@@ -370,7 +376,7 @@ def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tra
     ]
     places = np.arange(min(planes.shape[-2:]))
     # NumPy's is a view, so a write to the array must not go unseen.
-    result = Tracer(a.trace, a.storage.twin(planes[..., places, places].value))
+    result = Tracer(a.run, a.storage.twin(planes[..., places, places].traced_value))
     result.is_writable = False
     return result
 
@@ -421,14 +427,16 @@ def searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Trac
     table, x = traced(a) if sorter is None else traced(a)[sorter], traced(v)
     np.searchsorted(np.empty((0,) * table.ndim), 0, side)
     if not table.size:
-        return x.holding(full(x.extents, 0, np.intp).value)
+        return x.holding(full(x.extents, 0, np.intp).traced_value)
     dtype = np.result_type(table.dtype, x.dtype).newbyteorder("=")
     table, x = table.astype(dtype), x.astype(dtype)
     if dtype.kind == "c":
         refuse("search complex numbers")
     body = SortedSearch(x.storage.layout.format, after_equals=side == "right")
     work = Map(body, (FORMATS["int64"],), tables=(None,))
-    return x.holding(traced_call("searchsorted", work, (x.value, table.value)).results[0])
+    return x.holding(
+        traced_call("searchsorted", work, (x.traced_value, table.traced_value)).results[0]
+    )
 
 
 @implements(np.digitize)
@@ -441,7 +449,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Tracer:
     rises, falls = (edges[1:] >= edges[:-1]).all(), (edges[1:] <= edges[:-1]).all()
     found = searchsorted(apply("where", rises, edges, edges[::-1]), x, side)
     is_rising = checked(rises, ~(rises | falls), ValueError, "bins must be monotonic")
-    return found.holding(apply("where", is_rising, found, edges.size - found).value)
+    return found.holding(apply("where", is_rising, found, edges.size - found).traced_value)
 
 
 @implements(np.interp)
@@ -469,4 +477,4 @@ def _interp(
         )
     result = apply("where", at < xs[0], ys[0] if left is None else as_type(left, float), result)
     result = apply("where", at > xs[-1], ys[-1] if right is None else as_type(right, float), result)
-    return at.holding(result.value)
+    return at.holding(result.traced_value)

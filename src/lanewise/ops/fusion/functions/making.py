@@ -83,7 +83,7 @@ def _filled(shape: Any, fill_value: Any, dtype: Any) -> Any:
         fill_value = np.full(np.shape(fill_value), fill_value, dtype)
     fill = as_type(fill_value, dtype)
     np.broadcast_to(np.broadcast_to(0, fill.extents), extents)
-    return made(broadcast(fill, extents).value)
+    return made(broadcast(fill, extents).traced_value)
 
 
 def _new(value: int, shape: Any, dtype: Any = None, order: str = "C", **where: Any) -> Any:
@@ -138,11 +138,11 @@ def _converted(original: Any, a: Any, dtype: Any = None, *arguments: Any, **opti
     x = traced(a)
     x = x.astype(dtype or x.dtype, copy=bool(options.get("copy", original is np.array)))
     if x.is_scalar:
-        x = made(x.value)
+        x = made(x.traced_value)
     must_be_dense = original in (np.ascontiguousarray, np.asfortranarray) or "order" in options
     if x is a and (must_be_dense or arguments):
         # Whether NumPy copies it depends on its strides.
-        x = Tracer(x.trace, x.storage.twin(x.value))
+        x = Tracer(x.run, x.storage.twin(x.traced_value))
     rank = max(options.get("ndmin", 0), original in (np.ascontiguousarray, np.asfortranarray))
     return view_by(lambda model: model[(None,) * (rank - x.ndim)], x) if x.ndim < rank else x
 
@@ -150,7 +150,9 @@ def _converted(original: Any, a: Any, dtype: Any = None, *arguments: Any, **opti
 for _maker in np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray:
     _replaces(_maker, partial(_converted, _maker))
 
-FUNCTIONS[np.copy] = lambda a, order="K", subok=False: made(a.value) if a.is_scalar else a.copy()
+FUNCTIONS[np.copy] = lambda a, order="K", subok=False: (
+    made(a.traced_value) if a.is_scalar else a.copy()
+)
 FUNCTIONS[np.astype] = lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy)
 
 
@@ -160,7 +162,7 @@ class _ScalarType(type):
     def __call__(cls, *arguments: Any) -> Any:
         if holds_a_tracer(arguments):
             x = traced(*arguments).astype(cls.__base__)
-            return x if x.ndim else made(x.value, is_scalar=True)
+            return x if x.ndim else made(x.traced_value, is_scalar=True)
         return cls.__bases__[0](*arguments)
 
     def __instancecheck__(cls, instance: Any) -> bool:
@@ -245,8 +247,10 @@ def _view(a: Tracer, dtype: Any = None) -> Tracer:
     if not are_plain or format.size != own.format.size:
         refuse(f"view {a.dtype} as {np.dtype(dtype)}")
     a.require_whole()
-    (value,) = traced_call("view", Map(_Reinterpreted(format), (format,)), (a.value,)).results
-    return Tracer(a.trace, a.storage.twin(value), a.is_scalar)
+    (value,) = traced_call(
+        "view", Map(_Reinterpreted(format), (format,)), (a.traced_value,)
+    ).results
+    return Tracer(a.run, a.storage.twin(value), a.is_scalar)
 
 
 def _asked_of_types(function: Any, *arguments: Any, **options: Any) -> Any:

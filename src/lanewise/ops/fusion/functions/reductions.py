@@ -47,7 +47,7 @@ class Reduction:
         given = traced(a)
         self._keepdims, self._selection = keepdims, given.selection
         self.axes = normalize_axis_tuple(range(given.ndim) if axis is None else axis, given.ndim)
-        self.x, self.mask = made(given.value), None
+        self.x, self.mask = made(given.traced_value), None
         if where is not True:
             given.require_whole()
             mask = traced(where).astype(bool, casting="safe")
@@ -134,7 +134,7 @@ class Reduction:
     def finish(self, result: Tracer, out: Any = None) -> Tracer:
         if not self._keepdims:
             result = view_by(np.squeeze, result, self.axes)
-        result = made(result.value, is_scalar=not result.ndim)
+        result = made(result.traced_value, is_scalar=not result.ndim)
         result.selection = self._selection
         return result if out is None else into(out, result, "unsafe")
 
@@ -393,7 +393,9 @@ def _accumulate(
     ).dtype
     formats, axis = (format_of(dtype),) * 2, normalize_axis_index(axis, len(x.shape))
     scan = Scan(Ufunc(name, formats, formats, formats[0]), axis)
-    result = made(traced_call(f"{name}.accumulate", scan, (x.astype(dtype).value,)).results[0])
+    result = made(
+        traced_call(f"{name}.accumulate", scan, (x.astype(dtype).traced_value,)).results[0]
+    )
     return result if out is None else into(out, result, "unsafe")
 
 

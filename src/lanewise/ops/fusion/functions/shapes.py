@@ -95,7 +95,7 @@ def along(x: Tracer, axis: int, key: int | slice | None) -> Tracer:
 
 
 def full(shape: Sequence[int], value: Any, dtype: Any) -> Tracer:
-    return made(broadcast(traced(np.array(value, dtype)[()]), shape).value)
+    return made(broadcast(traced(np.array(value, dtype)[()]), shape).traced_value)
 
 
 @implements(np.broadcast_arrays)
@@ -137,7 +137,7 @@ def _reshape(
     read, written = IndexMap.splitting(old, fine), IndexMap.splitting(new, fine)
     if read is None or written is None:
         return _reshape(_reshape(x, -1), new)
-    return Tracer(x.trace, x.storage.twin(assembled({written: viewed(x.value, read)})))
+    return Tracer(x.run, x.storage.twin(assembled({written: viewed(x.traced_value, read)})))
 
 
 @implements(np.ndarray.reshape)
@@ -150,7 +150,7 @@ def ravel(a: Any, order: str = "C") -> Tracer:
     x = traced(a)
     flat = _reshape(x, -1, order)
     # NumPy copies an array whose elements are not adjacent, even one that has a single axis.
-    return Tracer(x.trace, x.storage.twin(flat.value)) if flat.storage is x.storage else flat
+    return Tracer(x.run, x.storage.twin(flat.traced_value)) if flat.storage is x.storage else flat
 
 
 FUNCTIONS[np.ndarray.flatten] = lambda a, order="C": _reshape(a, -1, order, copy=True)
@@ -182,7 +182,7 @@ def _of_pieces(
     for box, x in pieces:
         if all(box):
             view = whole.sliced(box)
-            values[view] = broadcast(x.astype(dtype, copy=False), view.shape).value
+            values[view] = broadcast(x.astype(dtype, copy=False), view.shape).traced_value
     if not values:
         return full(shape, 0, dtype)
     return made(values[whole] if whole in values else assembled(values))
