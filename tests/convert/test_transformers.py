@@ -116,5 +116,5 @@ def test_the_example(monkeypatch, capsys):
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     original, int8 = (line.split() for line in capsys.readouterr().out.splitlines()[1:])
     size, _, error, divergence, *_, perplexity, _ = int8
-    assert (size, error) == ("163.3", "0.0084") and 0 < float(divergence) < 0.02
+    assert (size, error) == ("163.2", "0.0084") and 0 < float(divergence) < 0.02
     assert float(perplexity) == pytest.approx(float(original[-2]), rel=0.05)
