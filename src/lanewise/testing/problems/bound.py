@@ -67,11 +67,6 @@ def together(parts: Sequence[Near]) -> Expected:
     return parts[0] if len(parts) == 1 else AllNear(arrays, tuple(parts))
 
 
-def expect(model: torch.nn.Module, inputs: Sequence[Any], precision: Precision) -> Expected:
-    """The outputs that pass for this model and these inputs. Raises `NoRule`."""
-    return together(bounds(widened(model), inputs, precision))
-
-
 def bounds(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -79,7 +74,7 @@ def bounds(
     dtypes: Sequence[torch.dtype] | None = None,
     repeats: int = 1,
 ) -> list[Near]:
-    """A bound for each output of a function whose weights are `widened`.
+    """A bound for each output of a function whose weights are `widened`. Raises `NoRule`.
 
     Float outputs have the problem's type, unless `dtypes` gives each output's. Each sum is taken
     to have `repeats` times its terms.

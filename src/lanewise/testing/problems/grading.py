@@ -178,6 +178,8 @@ def grade(
 def _row(found: Report, answer: str, definition: ProblemDefinition, replay: str) -> ReportRow:
     row = next(r for r in found.rows if (r.implementation, r.operator) == (answer, definition.name))
     row.findings = [replace(each, replay=replay) for each in row.findings]
+    if not row.checked and row.not_covered:
+        row.unjudged = f"it declined every case: {next(iter(row.not_covered))}"
     for check, reason in definition.left_out.elements():
         row.count(check, "not covered", reason)
     return row

@@ -72,7 +72,7 @@ AT_OTHER_SHAPES = (Recipe("shapes", _peaked), Recipe("shapes", _negative))
 RECIPES = (
     Recipe("sizes", _normal(), is_essential=True),
     Recipe("sizes", _normal(5)),
-    Recipe("negative", _negative),
+    Recipe("negative", _negative, is_essential=True),
     Recipe("precision", _sparse, is_essential=True),
     Recipe("precision", _normal(0.02, 1)),
     Recipe("dominant", _peaked, is_essential=True),
@@ -80,7 +80,7 @@ RECIPES = (
     Recipe("range", _normal(100), is_essential=True),
     Recipe("range", _normal(3e4), needs_float32=True),
     Recipe("range", _normal(0.03)),
-    Recipe("range", _normal(1e-3)),
+    Recipe("range", _normal(1e-3), is_essential=True),
     Recipe("range", _normal(1e-6), needs_float32=True),
     Recipe("range", _every_size),
     Recipe("shifts", _uneven),
