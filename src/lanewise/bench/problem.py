@@ -83,7 +83,7 @@ class ProblemBenchmark(Benchmark):
         return read, written * folding.batch // (2 * folding.distinct) if folding else written
 
 
-class _CompiledReference(answer.Answer):
+class _CompiledReference(answer.AnswerModel):
     def forward_of(self, model: torch.nn.Module) -> Any:
         # A pool of compilers would outlive the process, and take cores from the contenders.
         torch._inductor.config.compile_threads = 1
@@ -97,7 +97,7 @@ def contenders_of(
     common = answer.AnswerChoice(
         arrays=first.arrays, threads=first.threads, problem=path, precision=precision
     )
-    kinds = {EAGER: answer.Answer, COMPILED: _CompiledReference}
+    kinds = {EAGER: answer.AnswerModel, COMPILED: _CompiledReference}
     peers: list[Implementation] = []
     for name in dict.fromkeys(kinds if versus is None else versus):
         if name not in kinds:

@@ -60,11 +60,11 @@ class AnswerChoice(Choice):
     problem: str = ""
     precision: Precision = field(default_factory=Precision)
 
-    def load(self) -> Answer:
-        return Answer(self)
+    def load(self) -> AnswerModel:
+        return AnswerModel(self)
 
 
-class Answer(UserFunction):
+class AnswerModel(UserFunction):
     """One model lives through all the calls at the same sizes, so that any state in it shows."""
 
     def __init__(self, choice: AnswerChoice) -> None:

@@ -26,7 +26,7 @@ from lanewise.testing.definition.tolerance import Near, rounded
 from lanewise.testing.problems import rounding, rules
 from lanewise.testing.problems.formulas import FORMULAS
 from lanewise.testing.problems.options import Precision
-from lanewise.testing.problems.steps import Interceptor, NoRule, Step
+from lanewise.testing.problems.steps import Interceptor, NoRule, TorchStep
 
 # A matrix of more elements stays in its own type, and a product widens it a strip at a time.
 _MOST_WIDENED = 1 << 25
@@ -157,7 +157,7 @@ class _Tracker(Interceptor):
     def __init__(self, precision: Precision, repeats: int) -> None:
         super().__init__()
         self._shadows: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
-        self._arithmetic = rules.Arithmetic(precision, repeats, self.deviation)
+        self._numerics = rules.Numerics(precision, repeats, self.deviation)
 
     def deviation(self, x: Tensor) -> Tensor | None:
         """None stands for an exact tensor."""
@@ -166,7 +166,7 @@ class _Tracker(Interceptor):
             None if shadow is None else shadow.as_strided(x.shape, x.stride(), x.storage_offset())
         )
 
-    def intercept(self, step: Step) -> Any:
+    def intercept(self, step: TorchStep) -> Any:
         if step.is_view:
             return step.run()
         if (pure := step.without_writing()) is not None:
@@ -176,10 +176,10 @@ class _Tracker(Interceptor):
             self._store(target, self.deviation(result))
             return target
         if formula := FORMULAS.get(step.name):
-            with self, self._arithmetic.inside_an_operator():
+            with self, self._numerics.inside_an_operator():
                 return formula(step.widened())
         if rule := rules.rule_for(step):
-            result, deviations = rule(self._arithmetic, step)
+            result, deviations = rule(self._numerics, step)
             for output, deviation in zip(tree_leaves(result), deviations, strict=False):
                 if deviation is not None:
                     self._store(output, deviation.nan_to_num(torch.inf, torch.inf))

@@ -17,7 +17,7 @@ from lanewise.testing.definition.expected import Expected, Mask, Outputs, widen
 from lanewise.testing.definition.models import narrowings
 from lanewise.testing.definition.tolerance import Near
 from lanewise.testing.problems import bound, values
-from lanewise.testing.problems.mistakes import Mistake, Rewriter, mistakes_in
+from lanewise.testing.problems.mistakes import Rewriter, StepMistake, mistakes_in
 from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem, Sizes
 from lanewise.testing.problems.reference import Reference, shrunk, variations
@@ -91,11 +91,9 @@ class ProblemDefinition(Definition):
         self._sound(own)
         yield Case("sizes", own)
         is_single = self.precision.dtype == "float32"
-        for recipe in values.RECIPES:
-            if (recipe.is_essential or reference.is_small) and (
-                is_single or not recipe.needs_float32
-            ):
-                yield from self._drawn(reference, recipe, random, weights)
+        for kind in values.KINDS:
+            if (kind.is_essential or reference.is_small) and (is_single or not kind.needs_float32):
+                yield from self._drawn(reference, kind, random, weights)
         if reference.is_small:
             if close := values.close_inputs(random, reference.inputs):
                 yield from self._first_valid("cancellation", reference, [close], weights)
@@ -112,12 +110,12 @@ class ProblemDefinition(Definition):
     def _drawn(
         self,
         reference: Reference,
-        recipe: values.Recipe,
+        kind: values.ValueKind,
         random: np.random.Generator,
         weights: Sequence[Array],
     ) -> Iterator[Case]:
-        choices = values.inputs(recipe, random, reference.inputs)
-        return self._first_valid(recipe.check, reference, choices, weights)
+        choices = values.inputs(kind, random, reference.inputs)
+        return self._first_valid(kind.check, reference, choices, weights)
 
     def _first_valid(
         self,
@@ -188,7 +186,7 @@ class ProblemDefinition(Definition):
         yield from narrowings(expect)
 
     @cached_property
-    def _mistakes(self) -> list[Mistake]:
+    def _mistakes(self) -> list[StepMistake]:
         reference, recorder = next(iter(self._references.values())), Rewriter()
         reference.exact(reference.arrays, recorder)
         return mistakes_in(recorder.steps)
@@ -200,7 +198,7 @@ class ProblemDefinition(Definition):
         arrays = (*call.arrays[: len(reference.inputs)], *reference.weights.values())
         return bound.together(self._bounds(self.call(reference, arrays)))
 
-    def _mistaken(self, mistake: Mistake, call: Call) -> Expected | None:
+    def _mistaken(self, mistake: StepMistake, call: Call) -> Expected | None:
         reference = self._reference_of(call)
 
         def bounded() -> Expected:
@@ -259,10 +257,10 @@ class _Screened(Expected):
 class _Fitted(Expected):
     """A prediction for whichever value of one argument comes nearest to the outputs."""
 
-    mistake: Mistake
+    mistake: StepMistake
     reference: Reference
     call: Call
-    predict: Callable[[Mistake, Call], Expected | None]
+    predict: Callable[[StepMistake, Call], Expected | None]
 
     def missed(self, actual: Outputs) -> Mask:
         got, prediction = widen(actual[0]), None
@@ -315,8 +313,8 @@ class OtherShapes(ProblemDefinition):
                 reference = self.reference(sizes, sweep.seed)
             except _REFUSALS:
                 continue
-            for recipe in values.AT_OTHER_SHAPES:
-                yield from self._drawn(reference, recipe, random, list(reference.weights.values()))
+            for kind in values.AT_OTHER_SHAPES:
+                yield from self._drawn(reference, kind, random, list(reference.weights.values()))
         if not self._references:
             raise NoRule(
                 "it has no module-level integer that changes a shape, or cannot be bounded"

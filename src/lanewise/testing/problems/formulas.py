@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lanewise.testing.problems.steps import Step
+from lanewise.testing.problems.steps import TorchStep
 
 Formula = Callable[..., Any]
 Shift = Literal["row", "tensor", "nothing"]
@@ -33,7 +33,7 @@ def _formula(names: str) -> Callable[[Formula], Formula]:
 
 def _exact(x: Tensor) -> Tensor:
     """A copy with no deviation, for a number that cancels whatever it is."""
-    with Step.unobserved():
+    with TorchStep.unobserved():
         return x.clone()
 
 
@@ -81,7 +81,7 @@ class Spread:
 _USUAL = Spread()
 
 
-def _affine(x: Tensor, step: Step, shape: Sequence[int]) -> Tensor:
+def _affine(x: Tensor, step: TorchStep, shape: Sequence[int]) -> Tensor:
     x = x if step["weight"] is None else x * step["weight"].reshape(shape)
     return x if step["bias"] is None else x + step["bias"].reshape(shape)
 
@@ -91,7 +91,7 @@ def _per_channel(x: Tensor) -> tuple[int, ...]:
 
 
 @_formula("native_layer_norm")
-def _layer_norm(step: Step, way: Spread = _USUAL) -> Any:
+def _layer_norm(step: TorchStep, way: Spread = _USUAL) -> Any:
     x, shape = step["input"], step["normalized_shape"]
     mean, variance = way.moments(x, list(range(-len(shape), 0)))
     scale = way.scale(variance, step["eps"])
@@ -99,7 +99,7 @@ def _layer_norm(step: Step, way: Spread = _USUAL) -> Any:
 
 
 @_formula("native_group_norm")
-def _group_norm(step: Step, way: Spread = _USUAL) -> Any:
+def _group_norm(step: TorchStep, way: Spread = _USUAL) -> Any:
     x = step["input"]
     groups = x.reshape(step["N"], step["group"], -1)
     mean, variance = way.moments(groups, [2])
@@ -109,7 +109,7 @@ def _group_norm(step: Step, way: Spread = _USUAL) -> Any:
 
 
 @_formula("native_batch_norm")
-def _batch_norm(step: Step, way: Spread = _USUAL) -> Any:
+def _batch_norm(step: TorchStep, way: Spread = _USUAL) -> Any:
     """The running statistics are left as they are, since no output of this call shows them."""
     x = step["input"]
     if step["training"]:
@@ -121,7 +121,7 @@ def _batch_norm(step: Step, way: Spread = _USUAL) -> Any:
 
 
 @_formula("var std var_mean std_mean")
-def _variance(step: Step, way: Spread = _USUAL) -> Any:
+def _variance(step: TorchStep, way: Spread = _USUAL) -> Any:
     x, correction = step["self"], step["correction"]
     axes = step.axes
     mean, spread = replace(way, correction=1 if correction is None else correction).moments(x, axes)
@@ -131,7 +131,7 @@ def _variance(step: Step, way: Spread = _USUAL) -> Any:
 
 
 @_formula("linalg_vector_norm")
-def _norm(step: Step) -> Tensor:
+def _norm(step: TorchStep) -> Tensor:
     x, order = step["self"].abs(), step["ord"]
     over = step.axes, step["keepdim"]
     if math.isinf(order):
@@ -142,7 +142,7 @@ def _norm(step: Step) -> Tensor:
 
 
 @_formula("prod")
-def _product(step: Step) -> Tensor:
+def _product(step: TorchStep) -> Tensor:
     x, axis = step["self"], step["dim"]
     if axis is None:
         return x.flatten().cumprod(0)[-1]
@@ -151,7 +151,7 @@ def _product(step: Step) -> Tensor:
 
 
 @_formula("_softmax _safe_softmax _log_softmax")
-def _softmaxes(step: Step, shift: Shift = "row") -> Tensor:
+def _softmaxes(step: TorchStep, shift: Shift = "row") -> Tensor:
     x, axis = step["self"], step["dim"]
     if step.name == "_log_softmax":
         return x - _log_sum_exp(x, axis, shift)
@@ -159,14 +159,14 @@ def _softmaxes(step: Step, shift: Shift = "row") -> Tensor:
 
 
 @_formula("logsumexp")
-def _logsumexp(step: Step, shift: Shift = "row") -> Tensor:
+def _logsumexp(step: TorchStep, shift: Shift = "row") -> Tensor:
     axes = step.axes
     y = _log_sum_exp(step["self"], axes, shift)
     return y if step["keepdim"] else y.squeeze(axes)
 
 
 @_formula("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(step: Step, shift: Shift = "row") -> Any:
+def _attention(step: TorchStep, shift: Shift = "row") -> Any:
     query, key, value = step["query"], step["key"], step["value"]
     if (heads := query.shape[-3] // key.shape[-3]) > 1:
         key, value = (each.repeat_interleave(heads, -3) for each in (key, value))
@@ -181,7 +181,7 @@ def _attention(step: Step, shift: Shift = "row") -> Any:
 
 
 @_formula("gelu")
-def _gelu(step: Step) -> Tensor:
+def _gelu(step: TorchStep) -> Tensor:
     x = step["self"]
     if step["approximate"] == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
@@ -189,18 +189,18 @@ def _gelu(step: Step) -> Tensor:
 
 
 @_formula("elu")
-def _elu(step: Step) -> Tensor:
+def _elu(step: TorchStep) -> Tensor:
     x = step["self"]
     below = (x.clamp(max=0) * step["input_scale"]).expm1() * step["alpha"]
     return (x.relu() + below) * step["scale"]
 
 
-def _reduced(losses: Tensor, step: Step) -> Tensor:
+def _reduced(losses: Tensor, step: TorchStep) -> Tensor:
     return (losses, losses.mean(), losses.sum())[step["reduction"]]
 
 
 @_formula("smooth_l1_loss huber_loss")
-def _huber_loss(step: Step) -> Tensor:
+def _huber_loss(step: TorchStep) -> Tensor:
     distance = (step["self"] - step["target"]).abs()
     knee = step["delta"] if step.name == "huber_loss" else step["beta"]
     inner = distance.clamp(max=knee)
@@ -209,7 +209,7 @@ def _huber_loss(step: Step) -> Tensor:
 
 
 @_formula("xlogy")
-def _xlogy(step: Step) -> Tensor:
+def _xlogy(step: TorchStep) -> Tensor:
     x, y = (torch.as_tensor(step[name]) for name in ("self", "other"))
     return x * torch.where(_exact(x) == 0, 1.0, y).log()
 

@@ -15,9 +15,9 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from lanewise.testing.problems.formulas import FORMULAS, NORMS, Spread
-from lanewise.testing.problems.steps import Interceptor, Step
+from lanewise.testing.problems.steps import Interceptor, TorchStep
 
-Rewrite = Callable[[Step], Any]
+Rewrite = Callable[[TorchStep], Any]
 
 _MOST_STEPS = 24
 _SOFTMAXES = ("_softmax", "_safe_softmax", "_log_softmax", "logsumexp")
@@ -34,7 +34,7 @@ _NAMES = {_ATTENTION: "attention", "addmm": "linear", "mm": "matmul", "bmm": "ma
 
 
 @dataclass(frozen=True)
-class Mistake:
+class StepMistake:
     name: str
     places: frozenset[int]
     """The steps that it rewrites, counted from 0."""
@@ -44,7 +44,7 @@ class Mistake:
     number: tuple[str, float] | None = None
     """An argument and its right value, if the mistake is another value that must be fitted."""
 
-    def with_number(self, value: float) -> Mistake:
+    def with_number(self, value: float) -> StepMistake:
         assert self.number is not None
         return replace(self, rewrite=_with(**{self.number[0]: value}))
 
@@ -52,25 +52,25 @@ class Mistake:
 class Rewriter(Interceptor):
     """Records the steps of a reference, and makes a mistake in them if it is given one."""
 
-    def __init__(self, mistake: Mistake | None = None) -> None:
+    def __init__(self, mistake: StepMistake | None = None) -> None:
         super().__init__()
-        self.steps: list[tuple[Step, Any]] = []
+        self.steps: list[tuple[TorchStep, Any]] = []
         self._mistake = mistake
 
-    def intercept(self, step: Step) -> Any:
+    def intercept(self, step: TorchStep) -> Any:
         if step.is_view or step.name in _PLUMBING:
             return step.run()
         pure = step.without_writing()
         is_mistaken = self._mistake is not None and len(self.steps) in self._mistake.places
-        rewrite = self._mistake.rewrite if self._mistake and is_mistaken else Step.run
+        rewrite = self._mistake.rewrite if self._mistake and is_mistaken else TorchStep.run
         result = rewrite(pure or step)
         self.steps.append((pure or step, result))
         return step["self"].copy_(result) if pure else result
 
 
-def mistakes_in(steps: list[tuple[Step, Any]]) -> list[Mistake]:
+def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
     """Those that could be made in these steps, with the most particular first."""
-    found: list[Mistake] = []
+    found: list[StepMistake] = []
     names = [_spoken(step) for step, _ in steps]
     seen: Counter[str] = Counter()
     before = ""
@@ -80,19 +80,25 @@ def mistakes_in(steps: list[tuple[Step, Any]]) -> list[Mistake]:
         what += f" (number {seen[names[place]]})" if names.count(names[place]) > 1 else ""
         here = frozenset([place])
         for find in (_particular, _general):
-            found += [Mistake(name, here, rewrite) for name, rewrite in find(step, result, what)]
-        found += [Mistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
+            found += [
+                StepMistake(name, here, rewrite) for name, rewrite in find(step, result, what)
+            ]
+        found += [StepMistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
         for name, value in _numbers(step):
             words = f"uses another value than {value:g} for the `{name}` of {what}"
-            found.append(Mistake(words, here, Step.run, number=(name, value)))
+            found.append(StepMistake(words, here, TorchStep.run, number=(name, value)))
         if place and step.first is tree_leaves(steps[place - 1][1])[0]:
             both = frozenset([place - 1, place])
-            found.append(Mistake(f"applies {what} before {before}, not after it", both, _Swap()))
+            found.append(
+                StepMistake(f"applies {what} before {before}, not after it", both, _Swap())
+            )
         before = what
     products = frozenset(n for n, (step, _) in enumerate(steps) if step.name in _PRODUCTS)
     for name, narrow in _NARROWINGS.items() if products else ():
         rewrite = partial(_with_narrow_factors, narrow)
-        found.append(Mistake(f"rounds the factors of its products to {name}", products, rewrite))
+        found.append(
+            StepMistake(f"rounds the factors of its products to {name}", products, rewrite)
+        )
     return sorted(found, key=lambda each: (each.is_unstable, each.number is not None))
 
 
@@ -100,9 +106,9 @@ class _Swap:
     """Rewrites two steps in a row so that the second comes first."""
 
     def __init__(self) -> None:
-        self._earlier: tuple[Step, Tensor] | None = None
+        self._earlier: tuple[TorchStep, Tensor] | None = None
 
-    def __call__(self, step: Step) -> Any:
+    def __call__(self, step: TorchStep) -> Any:
         result = step.run()
         if self._earlier is None or step.first is not self._earlier[1]:
             self._earlier = step, tree_leaves(result)[0]
@@ -112,7 +118,7 @@ class _Swap:
         return _first_changed(result, lambda y: tree_leaves(swapped)[0].reshape(y.shape))
 
 
-def _numbers(step: Step) -> Iterator[tuple[str, float]]:
+def _numbers(step: TorchStep) -> Iterator[tuple[str, float]]:
     """Its real arguments. A wrong factor is left to the causes that any kernel gets."""
     for argument in () if step.name in ("mul", "div") else step.operator._schema.arguments:
         name, value = argument.name, step[argument.name]
@@ -126,7 +132,7 @@ def _numbers(step: Step) -> Iterator[tuple[str, float]]:
             yield name, float(value)
 
 
-def _spoken(step: Step) -> str:
+def _spoken(step: TorchStep) -> str:
     name = step.name.removeprefix("native_").removesuffix("_with_indices").strip("_")
     return _NAMES.get(step.name, name)
 
@@ -139,7 +145,7 @@ def _first_changed(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return change(result) if isinstance(result, Tensor) else (change(result[0]), *result[1:])
 
 
-def _general(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
+def _general(step: TorchStep, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
     for argument in step.operator._schema.arguments:
         name, value = argument.name, step[argument.name]
         is_optional = argument.has_default_value() or "Optional" in str(argument.type)
@@ -167,11 +173,11 @@ def _general(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewrite]
                 yield f"takes {what} along axis {axis}, not {own}", _with(dim=wrong)
 
 
-def _second_operand(step: Step) -> Tensor:
+def _second_operand(step: TorchStep) -> Tensor:
     return step["other"].expand_as(step.run()).clone()
 
 
-def _particular(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
+def _particular(step: TorchStep, result: Any, what: str) -> Iterator[tuple[str, Rewrite]]:
     name = step.name
     if name == "gelu":
         is_exact = step["approximate"] == "none"
@@ -226,12 +232,12 @@ def _particular(step: Step, result: Any, what: str) -> Iterator[tuple[str, Rewri
             yield f"has the diagonal of {what} off by one", _with(diagonal=step["diagonal"] + shift)
 
 
-def _norm_of_rows(step: Step) -> Any:
+def _norm_of_rows(step: TorchStep) -> Any:
     y = functional.layer_norm(step.first, step.first.shape[-1:], eps=step["eps"])
     return _first_changed(step.run(), lambda _: y * step["weight"] + step["bias"])
 
 
-def _squared(step: Step) -> Tensor:
+def _squared(step: TorchStep) -> Tensor:
     losses = torch.ops.aten.mse_loss(step.first, step["target"], step["reduction"])
     return losses / (2 * (step["beta"] or 1))
 
@@ -251,7 +257,7 @@ _FORMS: dict[str, dict[str, Rewrite]] = {
 }
 
 
-def _unstable(step: Step, what: str) -> Iterator[tuple[str, Rewrite]]:
+def _unstable(step: TorchStep, what: str) -> Iterator[tuple[str, Rewrite]]:
     if step.name in (*_SOFTMAXES, _ATTENTION):
         name = f"overflows or underflows: it does not subtract the maximum before exp in {what}"
         yield name, partial(FORMULAS[step.name], shift="nothing")
@@ -282,23 +288,23 @@ def _norm(**traits: Any) -> Rewrite:
     return lambda step: FORMULAS[step.name](step, Spread(**traits))
 
 
-def _margins(step: Step, rank: int) -> list[int]:
+def _margins(step: TorchStep, rank: int) -> list[int]:
     padding = step["padding"] * (rank // len(step["padding"]))
     return [each for side in reversed(padding) for each in (side, side)]
 
 
-def _pool_padded_with_zeros(step: Step) -> Any:
+def _pool_padded_with_zeros(step: TorchStep) -> Any:
     rank = 2 if "2d" in step.name else 3
     return step.run(self=functional.pad(step.first, _margins(step, rank)), padding=[0] * rank)
 
 
-def _padded(mode: str, step: Step) -> Any:
+def _padded(mode: str, step: TorchStep) -> Any:
     rank = step.first.ndim - 2
     padded = functional.pad(step.first, _margins(step, rank), mode)
     return step.run(input=padded, padding=[0] * rank)
 
 
-def _last_index(step: Step) -> Tensor:
+def _last_index(step: TorchStep) -> Tensor:
     x, axis = step.first, step["dim"]
     return x.shape[axis] - 1 - step.run(self=x.flip(axis))
 
@@ -315,7 +321,7 @@ _NARROWINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _with_narrow_factors(narrow: Callable[[Tensor], Tensor], step: Step) -> Any:
+def _with_narrow_factors(narrow: Callable[[Tensor], Tensor], step: TorchStep) -> Any:
     bias = step["self"] if step.name in ("addmm", "baddbmm") else step["bias"]
 
     def narrowed(x: Tensor) -> Tensor:

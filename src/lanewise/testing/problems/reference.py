@@ -23,7 +23,7 @@ from lanewise.testing.problems import bound, folding
 from lanewise.testing.problems.answer import Setup, Slot
 from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem, Sizes
-from lanewise.testing.problems.steps import Interceptor, IsRandom, NoRule, Step
+from lanewise.testing.problems.steps import Interceptor, IsRandom, NoRule, TorchStep
 
 SMALL = 1 << 20
 """A problem with a tensor of more elements is of real size. It is folded, and gets few cases."""
@@ -80,7 +80,7 @@ class Outline:
 class _Gauge(Interceptor):
     largest = 0
 
-    def intercept(self, step: Step) -> Any:
+    def intercept(self, step: TorchStep) -> Any:
         result = step.run()
         made = () if step.operator.is_view else tree_leaves(result)
         self.largest = max([self.largest, *(x.numel() for x in made if isinstance(x, Tensor))])

@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 from lanewise.testing.problems import rounding
 from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.rounding import SIGMAS, SINGLE, UNIFORM, Likeness
-from lanewise.testing.problems.steps import NoRule, Step
+from lanewise.testing.problems.steps import NoRule, TorchStep
 
 Outcome = tuple[Any, Sequence[Tensor | None]]
-Rule = Callable[["Arithmetic", Step], Outcome]
+Rule = Callable[["Numerics", TorchStep], Outcome]
 
 _RULES: dict[str, Rule] = {}
 
@@ -32,7 +32,7 @@ _TF32 = 2.0**-10
 _STRIP = 1 << 24
 
 
-class Arithmetic:
+class Numerics:
     """The types that a kernel may work in, and the deviations found so far."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Arithmetic:
         return error * UNIFORM if y.is_floating_point() and error.any() else None
 
 
-def rule_for(step: Step) -> Rule | None:
+def rule_for(step: TorchStep) -> Rule | None:
     # max and min are reductions, or with a second tensor elementwise.
     is_pair = step.name in ("max", "min") and step["other"] is not None
     return _selection if is_pair else _RULES.get(step.name)
@@ -106,15 +106,15 @@ def _scaled(deviation: Tensor | None, factor: Any) -> Tensor | None:
     return None if deviation is None else deviation * abs(factor)
 
 
-def _is_unsure(arithmetic: Arithmetic, x: Any) -> bool:
-    deviation = arithmetic.deviation(x)
+def _is_unsure(numerics: Numerics, x: Any) -> bool:
+    deviation = numerics.deviation(x)
     return deviation is not None and bool(deviation.any())
 
 
 # Elementwise operators
 
 
-def _passed_on(step: Step, y: Tensor, name: str, deviation: Tensor | None) -> Tensor | None:
+def _passed_on(step: TorchStep, y: Tensor, name: str, deviation: Tensor | None) -> Tensor | None:
     """The change in `y` when one argument moves as far as it may, in either direction.
 
     Unlike a derivative, this sees a kink or a jump that lies within reach.
@@ -136,10 +136,10 @@ def _passed_on(step: Step, y: Tensor, name: str, deviation: Tensor | None) -> Te
     return change / SIGMAS
 
 
-def _inherited(arithmetic: Arithmetic, step: Step) -> tuple[Tensor, Tensor | None]:
+def _inherited(numerics: Numerics, step: TorchStep) -> tuple[Tensor, Tensor | None]:
     wide = step.widened()
     y = wide.run()
-    deviations = {name: arithmetic.deviation(x) for name, x in step.arguments.items()}
+    deviations = {name: numerics.deviation(x) for name, x in step.arguments.items()}
     return y, _combined(*(_passed_on(wide, y, name, each) for name, each in deviations.items()))
 
 
@@ -149,12 +149,12 @@ def _inherited(arithmetic: Arithmetic, step: Step) -> tuple[Tensor, Tensor | Non
     "isnan isinf isposinf isneginf signbit logical_not logical_and logical_or logical_xor "
     "bitwise_not bitwise_and bitwise_or bitwise_xor"
 )
-def _selection(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _selection(numerics: Numerics, step: TorchStep) -> Outcome:
     """These round nothing, except a constant that becomes the result."""
-    y, deviation = _inherited(arithmetic, step)
+    y, deviation = _inherited(numerics, step)
     numbers = [each for each in step.arguments.values() if isinstance(each, float)]
     for number in numbers:
-        error = arithmetic.constant(torch.tensor(number))
+        error = numerics.constant(torch.tensor(number))
         if error is not None and y.is_floating_point():
             deviation = _combined(deviation, error * (y == number))
         if error is not None and step.name in ("lt", "le", "gt", "ge", "eq", "ne", "threshold"):
@@ -164,41 +164,41 @@ def _selection(arithmetic: Arithmetic, step: Step) -> Outcome:
 
 
 @_rule("add sub rsub")
-def _addition(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _addition(numerics: Numerics, step: TorchStep) -> Outcome:
     y = step.widened().run()
     a, b = (step["other"], step["self"]) if step.name == "rsub" else (step["self"], step["other"])
-    inherited = _combined(arithmetic.deviation(a), _scaled(arithmetic.deviation(b), step["alpha"]))
+    inherited = _combined(numerics.deviation(a), _scaled(numerics.deviation(b), step["alpha"]))
     if not y.is_floating_point():
         return y, [inherited]
     # A kernel may scale the terms before it adds them, or add them in another order.
     sizes = (torch.as_tensor(each).double().abs() for each in (a, b * step["alpha"]))
     terms = torch.minimum(*sizes).nan_to_num(0.0, 0.0) * SINGLE
-    numbers = (arithmetic.constant(torch.tensor(x)) for x in (a, b) if isinstance(x, float))
-    return y, [arithmetic.stored(y, inherited, terms, *numbers)]
+    numbers = (numerics.constant(torch.tensor(x)) for x in (a, b) if isinstance(x, float))
+    return y, [numerics.stored(y, inherited, terms, *numbers)]
 
 
 @_rule("mul")
-def _multiplication(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _multiplication(numerics: Numerics, step: TorchStep) -> Outcome:
     y = step.widened().run()
     a, b = step["self"], step["other"]
-    of_a, of_b = arithmetic.deviation(a), arithmetic.deviation(b)
+    of_a, of_b = numerics.deviation(a), numerics.deviation(b)
     sizes = [x.double() if isinstance(x, Tensor) else x for x in (a, b)]
     parts = [_scaled(of_a, sizes[1]), _scaled(of_b, sizes[0])]
     if of_a is not None and of_b is not None:
         parts += [SIGMAS * of_a * of_b, *(parts if a is b else [])]
-    return y, [arithmetic.stored(y, *parts) if y.is_floating_point() else _combined(*parts)]
+    return y, [numerics.stored(y, *parts) if y.is_floating_point() else _combined(*parts)]
 
 
 @_rule("div reciprocal rsqrt sqrt leaky_relu _prelu_kernel softshrink remainder fmod floor_divide")
-def _algebraic(arithmetic: Arithmetic, step: Step) -> Outcome:
-    y, deviation = _inherited(arithmetic, step)
+def _algebraic(numerics: Numerics, step: TorchStep) -> Outcome:
+    y, deviation = _inherited(numerics, step)
     if not y.is_floating_point():
         return y, [deviation]
     divisor = step[{"div": "other", "reciprocal": "self"}.get(step.name, "")]
-    if deviation is not None and (doubt := arithmetic.deviation(divisor)) is not None:
+    if deviation is not None and (doubt := numerics.deviation(divisor)) is not None:
         deviation = deviation.masked_fill(SIGMAS * doubt > divisor.abs(), torch.inf)
     # A GPU's fast division and roots are good to 2 ulp.
-    return y, [arithmetic.stored(y, deviation, y.abs() * SINGLE)]
+    return y, [numerics.stored(y, deviation, y.abs() * SINGLE)]
 
 
 # The absolute error of each function's usual formulas, in units of float32's roundoff: sigmoid as
@@ -214,23 +214,23 @@ _ABSOLUTE = {
 
 
 @_rule(" ".join(_ABSOLUTE))
-def _function(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _function(numerics: Numerics, step: TorchStep) -> Outcome:
     wide = step.widened()
     y = wide.run()
     if not y.is_floating_point():
-        return _selection(arithmetic, step)
+        return _selection(numerics, step)
     parts = []
     for name, x in wide.arguments.items():
         if isinstance(x, Tensor):
             # Scaling an argument, as exp2(x·log₂e) does, rounds it once more.
             scaling = x.double().abs().nan_to_num(0.0, 0.0) * (UNIFORM * SINGLE)
-            deviation = _combined(arithmetic.deviation(step[name]), scaling)
+            deviation = _combined(numerics.deviation(step[name]), scaling)
             parts.append(_passed_on(wide, y, name, deviation))
     relative = 2.0
     if step.name == "pow" and step["exponent"] not in (2, 3):
         relative += y.abs().log().abs().nan_to_num(0.0, 0.0)  # It may be exp(p·log x).
     own = (y.abs() * relative + _ABSOLUTE[step.name]) * SINGLE
-    return y, [arithmetic.stored(y, own, *parts)]
+    return y, [numerics.stored(y, own, *parts)]
 
 
 # Making and moving elements
@@ -241,30 +241,30 @@ def _function(arithmetic: Arithmetic, step: Step) -> Outcome:
     "new_ones new_full new_empty scalar_tensor arange linspace eye lift_fresh zero tril_indices "
     "triu_indices"
 )
-def _constant(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _constant(numerics: Numerics, step: TorchStep) -> Outcome:
     y = step.widened().run()
     if "empty" in step.name or not y.is_floating_point():
         return y, []
     is_computed = step.name in ("arange", "linspace") and not y.equal(y.round())
     if is_computed:
-        return y, [arithmetic.stored(y, y.abs().max() * SINGLE)]
-    return y, [arithmetic.constant(y)]
+        return y, [numerics.stored(y, y.abs().max() * SINGLE)]
+    return y, [numerics.constant(y)]
 
 
 @_rule("_to_copy")
-def _conversion(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _conversion(numerics: Numerics, step: TorchStep) -> Outcome:
     dtype = step["dtype"]
     if dtype is not None and not dtype.is_floating_point:
-        return _selection(arithmetic, step)
-    y, deviation = step.widened().run(), arithmetic.deviation(step["self"])
-    if dtype is not None and rounding.unit(dtype) > rounding.unit(arithmetic.storage):
-        arithmetic.storage = dtype  # The reference itself goes on in a narrower type.
-    return y, [_combined(deviation, arithmetic.constant(y)) if y.is_floating_point() else deviation]
+        return _selection(numerics, step)
+    y, deviation = step.widened().run(), numerics.deviation(step["self"])
+    if dtype is not None and rounding.unit(dtype) > rounding.unit(numerics.storage):
+        numerics.storage = dtype  # The reference itself goes on in a narrower type.
+    return y, [_combined(deviation, numerics.constant(y)) if y.is_floating_point() else deviation]
 
 
 @_rule("_local_scalar_dense equal nonzero")
-def _decision(arithmetic: Arithmetic, step: Step) -> Outcome:
-    if any(_is_unsure(arithmetic, each) for each in step.tensors):
+def _decision(numerics: Numerics, step: TorchStep) -> Outcome:
+    if any(_is_unsure(numerics, each) for each in step.tensors):
         raise NoRule(f"it hands an inexact value to Python, in {step.name}")
     return step.run(), []
 
@@ -279,24 +279,24 @@ _INDICES = ("index", "indices", "mask", "repeats")
     "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d "
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d"
 )
-def _movement(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _movement(numerics: Numerics, step: TorchStep) -> Outcome:
     """Deviations go wherever their elements go."""
     if step["accumulate"] or step["reduce"]:
         raise NoRule(f"there is no rule for the error of {step.name} with accumulation")
     wide = step.widened()
     y = wide.run()
     indices = tree_leaves([step[name] for name in _INDICES])
-    if any(_is_unsure(arithmetic, each) for each in indices):
+    if any(_is_unsure(numerics, each) for each in indices):
         return y, [torch.full(y.shape, torch.inf)]
     value = step["value"]
-    error = arithmetic.constant(torch.tensor(value)) if isinstance(value, float) else None
-    if error is None and all(arithmetic.deviation(each) is None for each in step.tensors):
+    error = numerics.constant(torch.tensor(value)) if isinstance(value, float) else None
+    if error is None and all(numerics.deviation(each) is None for each in step.tensors):
         return y, []
 
     def shadow(x: Tensor) -> Tensor:
         if any(x is each for each in indices):
             return x
-        deviation = arithmetic.deviation(x)
+        deviation = numerics.deviation(x)
         return torch.zeros(x.shape) if deviation is None else deviation
 
     filling = {"value": float(error or 0)} if isinstance(value, int | float) else {}
@@ -310,10 +310,10 @@ def _movement(arithmetic: Arithmetic, step: Step) -> Outcome:
     "amax amin max min argmax argmin cummax cummin sort topk median kthvalue "
     "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 )
-def _order(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _order(numerics: Numerics, step: TorchStep) -> Outcome:
     """Each value rises with every input, so it lies between those for the lowest and highest."""
     wide = step.widened()
-    result, deviation = wide.run(), arithmetic.deviation(step["self"])
+    result, deviation = wide.run(), numerics.deviation(step["self"])
     if deviation is None:
         return result, []
     x, reach = wide["self"], SIGMAS * deviation
@@ -327,12 +327,12 @@ def _order(arithmetic: Arithmetic, step: Step) -> Outcome:
     return result, [moved, *(torch.tensor(torch.inf) for _ in indices)]
 
 
-def _passed_on_first(step: Step, y: Tensor, low: Tensor, high: Tensor) -> Tensor:
+def _passed_on_first(step: TorchStep, y: Tensor, low: Tensor, high: Tensor) -> Tensor:
     below, above = (tree_leaves(step.run(self=end))[0] for end in (low, high))
     return torch.maximum(above - y, y - below).masked_fill(y.isinf(), 0) / SIGMAS
 
 
-def _contested(step: Step, x: Tensor, reach: Tensor, indices: Tensor) -> Tensor:
+def _contested(step: TorchStep, x: Tensor, reach: Tensor, indices: Tensor) -> Tensor:
     """Any index passes where rounding could make another element the greatest."""
     axes = [] if step["dim"] is None else [step["dim"]]
     is_rival = x + reach >= (x - reach).amax(axes, keepdim=True)
@@ -341,8 +341,8 @@ def _contested(step: Step, x: Tensor, reach: Tensor, indices: Tensor) -> Tensor:
 
 
 @_rule("any all")
-def _vote(arithmetic: Arithmetic, step: Step) -> Outcome:
-    deviation = arithmetic.deviation(step["self"])
+def _vote(numerics: Numerics, step: TorchStep) -> Outcome:
+    deviation = numerics.deviation(step["self"])
     return step.run(), [None if deviation is None else step.run(self=deviation > 0) / SIGMAS]
 
 
@@ -356,45 +356,45 @@ def _rows(x: Tensor, axes: list[int]) -> Tensor:
     return x.permute(*kept, *axes).reshape(*(x.shape[axis] for axis in kept), length)
 
 
-def _of_row_sums(arithmetic: Arithmetic, rows: Tensor, total: Tensor) -> Tensor:
+def _of_row_sums(numerics: Numerics, rows: Tensor, total: Tensor) -> Tensor:
     """The error of adding up each row. It has the rows' rank, as `total` must."""
-    u, repeats = arithmetic.accumulator, arithmetic.repeats
+    u, repeats = numerics.accumulator, numerics.repeats
     count = (rows != 0).sum(-1, keepdim=True).double() * repeats
     coherence = Likeness.of(rows, u, repeats).coherence
     return rounding.of_sum(total, rows.abs().sum(-1, keepdim=True), count, coherence, u)
 
 
 @_rule("sum mean")
-def _sum(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _sum(numerics: Numerics, step: TorchStep) -> Outcome:
     wide = step.widened()
-    y, deviation = wide.run(), arithmetic.deviation(step["self"])
+    y, deviation = wide.run(), numerics.deviation(step["self"])
     inherited = None if deviation is None else wide.run(self=deviation).double()
     if not y.is_floating_point():
         return y, [None if deviation is None else wide.run(self=deviation, dtype=torch.float64)]
     rows = _rows(wide["self"].double(), step.axes)
     count = max(rows.shape[-1], 1) if step.name == "mean" else 1
     total = y.reshape(*rows.shape[:-1], 1) * count
-    own = _of_row_sums(arithmetic, rows, total).reshape(y.shape) / count
-    return y, [arithmetic.stored(y, inherited, own)]
+    own = _of_row_sums(numerics, rows, total).reshape(y.shape) / count
+    return y, [numerics.stored(y, inherited, own)]
 
 
 @_rule("cumsum")
-def _running_sum(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _running_sum(numerics: Numerics, step: TorchStep) -> Outcome:
     """A scan may subtract from the total, so each element is allowed the whole row's error."""
     wide = step.widened()
-    y, deviation = wide.run(), arithmetic.deviation(step["self"])
+    y, deviation = wide.run(), numerics.deviation(step["self"])
     inherited = None if deviation is None else deviation.cumsum(step["dim"])
     if not y.is_floating_point():
         return y, [inherited]
     rows = wide["self"].double().movedim(step["dim"], -1)
-    own = _of_row_sums(arithmetic, rows, rows.sum(-1, keepdim=True)).movedim(-1, step["dim"])
-    return y, [arithmetic.stored(y, inherited, own)]
+    own = _of_row_sums(numerics, rows, rows.sum(-1, keepdim=True)).movedim(-1, step["dim"])
+    return y, [numerics.stored(y, inherited, own)]
 
 
 @_rule("cumprod")
-def _running_product(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _running_product(numerics: Numerics, step: TorchStep) -> Outcome:
     wide, axis = step.widened(), step["dim"]
-    y, deviation = wide.run(), arithmetic.deviation(step["self"])
+    y, deviation = wide.run(), numerics.deviation(step["self"])
     if not y.is_floating_point():
         return y, [None if deviation is None else deviation.sum() * torch.inf]
     x, size = wide["self"].double().abs(), y.abs()
@@ -407,39 +407,39 @@ def _running_product(arithmetic: Arithmetic, step: Step) -> Outcome:
     # It may be the exponential of a running sum of logarithms.
     logarithms = x.log().abs().nan_to_num(0.0, 0.0).cumsum(axis)
     spread = (count.sqrt() + count * coherence / 3) * (1 + logarithms / 3)
-    own = size * spread * arithmetic.accumulator
+    own = size * spread * numerics.accumulator
     # Once a product has left the type's range, it does not come back.
-    own += size * (size.cummin(axis).values < torch.finfo(arithmetic.storage).tiny)
-    own.masked_fill_(size.cummax(axis).values > arithmetic.greatest, torch.inf)
-    return y, [arithmetic.stored(y, inherited, own)]
+    own += size * (size.cummin(axis).values < torch.finfo(numerics.storage).tiny)
+    own.masked_fill_(size.cummax(axis).values > numerics.greatest, torch.inf)
+    return y, [numerics.stored(y, inherited, own)]
 
 
 @_rule(
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d upsample_linear1d "
     "upsample_bilinear2d upsample_trilinear3d"
 )
-def _average(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _average(numerics: Numerics, step: TorchStep) -> Outcome:
     wide = step.widened()
-    x, y, deviation = wide["self"], wide.run(), arithmetic.deviation(step["self"])
+    x, y, deviation = wide["self"], wide.run(), numerics.deviation(step["self"])
     rank = int(step.name[-2])
     if window := step["kernel_size"]:
         count = math.prod(window) if len(window) == rank else window[0] ** rank
     else:
         sides = zip(x.shape[-rank:], y.shape[-rank:], strict=True)
         count = math.prod(before // after + 1 for before, after in sides)
-    u = arithmetic.accumulator
+    u = numerics.accumulator
     own = rounding.of_sum(y, wide.run(self=x.abs()), torch.tensor(count), torch.tensor(1.0), u)
     if step.name.startswith("upsample"):
         # The weights come from a position, which is rounded too.
         own = own + x.abs().amax(list(range(-rank, 0)), True) * max(x.shape[-rank:]) * SINGLE
-    return y, [arithmetic.stored(y, None if deviation is None else wide.run(self=deviation), own)]
+    return y, [numerics.stored(y, None if deviation is None else wide.run(self=deviation), own)]
 
 
 # Sums of products
 
 
 def _of_products(
-    arithmetic: Arithmetic,
+    numerics: Numerics,
     product: Callable[[Tensor, Tensor], Tensor],
     factors: tuple[Tensor, Tensor],
     deviations: tuple[Tensor | None, Tensor | None],
@@ -449,8 +449,8 @@ def _of_products(
     (a, b), (of_a, of_b) = factors, deviations
     y, magnitude = product(a, b), product(a.abs(), b.abs())
     count = product((a != 0).float(), (b != 0).float()).double()
-    parts = [rounding.of_sum(y, magnitude, count, coherence, arithmetic.accumulator)]
-    if arithmetic.tf32:
+    parts = [rounding.of_sum(y, magnitude, count, coherence, numerics.accumulator)]
+    if numerics.tf32:
         parts += [product(a * a, b * b).sqrt() * _TF32, y.abs() * (2 * _TF32 / SIGMAS)]
     # The factors' errors may be independent, or may all have one sign.
     if of_a is not None:
@@ -462,11 +462,11 @@ def _of_products(
 
 
 @_rule("mm bmm")
-def _matrix_product(arithmetic: Arithmetic, step: Step) -> Outcome:
-    a, b, u = step["self"], step["mat2"], arithmetic.accumulator
+def _matrix_product(numerics: Numerics, step: TorchStep) -> Outcome:
+    a, b, u = step["self"], step["mat2"], numerics.accumulator
     if not a.is_floating_point():
-        return _decision(arithmetic, step)
-    of_a, of_b = arithmetic.deviation(a), arithmetic.deviation(b)
+        return _decision(numerics, step)
+    of_a, of_b = numerics.deviation(a), numerics.deviation(b)
     rows = Likeness.of(a, u)
     width = max(1, _STRIP // max(1, b[..., :1].numel()))
     results, deviations = [], []
@@ -477,15 +477,15 @@ def _matrix_product(arithmetic: Arithmetic, step: Step) -> Outcome:
         turned = Likeness(*(x.mT if isinstance(x, Tensor) else x for x in vars(columns).values()))
         coherence = rows.times(turned).coherence
         y, deviation = _of_products(
-            arithmetic, torch.matmul, (a.double(), strip), (of_a, of_strip), coherence
+            numerics, torch.matmul, (a.double(), strip), (of_a, of_strip), coherence
         )
         results.append(y)
-        deviations.append(arithmetic.stored(y, deviation))
+        deviations.append(numerics.stored(y, deviation))
     return torch.cat(results, -1), [torch.cat(deviations, -1)]
 
 
 @_rule("convolution")
-def _convolution(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _convolution(numerics: Numerics, step: TorchStep) -> Outcome:
     wide = step.widened()
     x, weight, bias = wide["input"], wide["weight"], wide["bias"]
     is_transposed, taps = step["transposed"], math.prod(weight.shape[2:])
@@ -498,12 +498,12 @@ def _convolution(arithmetic: Arithmetic, step: Step) -> Outcome:
         pieces = zip(x.split(width, 1), weight.split(width, 1 - is_transposed), strict=True)
         return reduce(Tensor.add_, (wide.run(input=a, weight=b, bias=None) for a, b in pieces))
 
-    u = arithmetic.accumulator
+    u = numerics.accumulator
     filters = _filters(weight, is_transposed, step["groups"])
     likeness = Likeness.of(filters, u)
-    deviations = arithmetic.deviation(step["input"]), arithmetic.deviation(step["weight"])
+    deviations = numerics.deviation(step["input"]), numerics.deviation(step["weight"])
     y, deviation = _of_products(
-        arithmetic, convolved, (x, weight), deviations, likeness.coherence.max()
+        numerics, convolved, (x, weight), deviations, likeness.coherence.max()
     )
     parts = [deviation]
     shape = (-1, *[1] * (y.ndim - 2))
@@ -511,17 +511,17 @@ def _convolution(arithmetic: Arithmetic, step: Step) -> Outcome:
         # Winograd's method and the FFT spread the error of large inputs over their neighbours.
         norms = filters.norm(dim=1).view(shape)
         parts.append(x.abs().amax(list(range(1, x.ndim)), keepdim=True) * norms * SINGLE)
-    if is_transposed and arithmetic.storage != torch.float32:
+    if is_transposed and numerics.storage != torch.float32:
         # PyTorch adds the contribution of each tap to the stored output.
         spread = torch.hypot(convolved(x * x, weight * weight).sqrt(), y)
         overlap = math.ceil(taps / math.prod(step["stride"]))
-        parts.append(spread * (math.sqrt(overlap) * UNIFORM * rounding.unit(arithmetic.storage)))
+        parts.append(spread * (math.sqrt(overlap) * UNIFORM * rounding.unit(numerics.storage)))
     if bias is not None:
-        of_bias = arithmetic.deviation(step["bias"])
-        parts += [arithmetic.stored(y), None if of_bias is None else of_bias.view(shape)]
+        of_bias = numerics.deviation(step["bias"])
+        parts += [numerics.stored(y), None if of_bias is None else of_bias.view(shape)]
         parts.append(_of_bias(bias.view(shape), filters.shape[1], u))
         y = y + bias.view(shape)
-    return y, [arithmetic.stored(y, *parts)]
+    return y, [numerics.stored(y, *parts)]
 
 
 def _filters(weight: Tensor, is_transposed: bool, groups: int) -> Tensor:
@@ -537,14 +537,16 @@ def _of_bias(bias: Tensor, count: int, u: float) -> Tensor:
 
 
 @_rule("addmm baddbmm")
-def _biased_product(arithmetic: Arithmetic, step: Step) -> Outcome:
+def _biased_product(numerics: Numerics, step: TorchStep) -> Outcome:
     a, b = (step[name] for name in ("mat1", "mat2", "batch1", "batch2") if name in step.arguments)
-    y, (deviation,) = _matrix_product(arithmetic, Step(torch.ops.aten.mm, {"self": a, "mat2": b}))
+    y, (deviation,) = _matrix_product(
+        numerics, TorchStep(torch.ops.aten.mm, {"self": a, "mat2": b})
+    )
     parts = [_scaled(deviation, step["alpha"])]
     y = y * step["alpha"]
     if step["beta"]:
         bias = step["self"].double() * step["beta"]
-        parts.append(_scaled(arithmetic.deviation(step["self"]), step["beta"]))
-        parts.append(_of_bias(bias, a.shape[-1], arithmetic.accumulator))
+        parts.append(_scaled(numerics.deviation(step["self"]), step["beta"]))
+        parts.append(_of_bias(bias, a.shape[-1], numerics.accumulator))
         y = y + bias
-    return y, [arithmetic.stored(y, *parts)]
+    return y, [numerics.stored(y, *parts)]

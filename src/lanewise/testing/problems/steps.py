@@ -21,14 +21,14 @@ class IsRandom(NoRule):
 
 
 @dataclass(frozen=True)
-class Step:
+class TorchStep:
     """One call, with every argument by the name that the operator's schema gives it."""
 
     operator: Any
     arguments: dict[str, Any]
 
     @classmethod
-    def of(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
+    def of(cls, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchStep:
         names = (each.name for each in operator._schema.arguments)
         return cls(operator, {**dict(zip(names, args, strict=False)), **kwargs})
 
@@ -86,22 +86,24 @@ class Step:
     def run_on(self, first: Tensor) -> Any:
         return self.run(**{self.operator._schema.arguments[0].name: first})
 
-    def with_tensors(self, change: Any) -> Step:
+    def with_tensors(self, change: Any) -> TorchStep:
         def changed(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return list(map(changed, value))
             return change(value) if isinstance(value, Tensor) else value
 
-        return Step(self.operator, {name: changed(each) for name, each in self.arguments.items()})
+        return TorchStep(
+            self.operator, {name: changed(each) for name, each in self.arguments.items()}
+        )
 
-    def widened(self) -> Step:
+    def widened(self) -> TorchStep:
         """The same call in float64."""
         step = self.with_tensors(lambda x: x.double() if x.is_floating_point() else x)
         if getattr(self["dtype"], "is_floating_point", False):
             step.arguments["dtype"] = torch.float64
         return step
 
-    def without_writing(self) -> Step | None:
+    def without_writing(self) -> TorchStep | None:
         """For a call such as `add_`, the one that returns a new tensor. Otherwise None."""
         if self.has("nondeterministic_seeded") or not self.name.endswith("_"):
             return None
@@ -135,7 +137,7 @@ class Step:
 class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     """While it is entered, each call of an operator goes to `intercept`."""
 
-    def intercept(self, step: Step) -> Any:
+    def intercept(self, step: TorchStep) -> Any:
         raise NotImplementedError
 
     @classmethod
@@ -145,4 +147,4 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return self.intercept(Step.of(operator, args, kwargs or {}))
+        return self.intercept(TorchStep.of(operator, args, kwargs or {}))

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ValueKind:
     check: str
     draw: Callable[[Generator, Shape], Array]
     is_essential: bool = False
@@ -67,35 +67,35 @@ def _every_size(random: Generator, shape: Shape) -> Array:
     return np.asarray(random.choice((-1, 1), shape) * 10 ** random.uniform(-4, 2, shape))
 
 
-WITH_OTHER_WEIGHTS = Recipe("weights", _normal())
-AT_OTHER_SHAPES = (Recipe("shapes", _peaked), Recipe("shapes", _negative))
-RECIPES = (
-    Recipe("sizes", _normal(), is_essential=True),
-    Recipe("sizes", _normal(5)),
-    Recipe("negative", _negative, is_essential=True),
-    Recipe("precision", _sparse, is_essential=True),
-    Recipe("precision", _normal(0.02, 1)),
-    Recipe("dominant", _peaked, is_essential=True),
-    Recipe("rounding", _tied),
-    Recipe("range", _normal(100), is_essential=True),
-    Recipe("range", _normal(3e4), needs_float32=True),
-    Recipe("range", _normal(0.03)),
-    Recipe("range", _normal(1e-3), is_essential=True),
-    Recipe("range", _normal(1e-6), needs_float32=True),
-    Recipe("range", _every_size),
-    Recipe("shifts", _uneven),
-    Recipe("shifts", _normal(1, 30)),
-    Recipe("shifts", _normal(1, -200)),
-    Recipe("shifts", _normal(1, 1000), is_essential=True),
-    Recipe("shifts", _normal(1, -2e4), needs_float32=True),
-    Recipe("cancellation", _constant),
-    Recipe("all-zero", lambda random, shape: np.zeros(shape)),
+WITH_OTHER_WEIGHTS = ValueKind("weights", _normal())
+AT_OTHER_SHAPES = (ValueKind("shapes", _peaked), ValueKind("shapes", _negative))
+KINDS = (
+    ValueKind("sizes", _normal(), is_essential=True),
+    ValueKind("sizes", _normal(5)),
+    ValueKind("negative", _negative, is_essential=True),
+    ValueKind("precision", _sparse, is_essential=True),
+    ValueKind("precision", _normal(0.02, 1)),
+    ValueKind("dominant", _peaked, is_essential=True),
+    ValueKind("rounding", _tied),
+    ValueKind("range", _normal(100), is_essential=True),
+    ValueKind("range", _normal(3e4), needs_float32=True),
+    ValueKind("range", _normal(0.03)),
+    ValueKind("range", _normal(1e-3), is_essential=True),
+    ValueKind("range", _normal(1e-6), needs_float32=True),
+    ValueKind("range", _every_size),
+    ValueKind("shifts", _uneven),
+    ValueKind("shifts", _normal(1, 30)),
+    ValueKind("shifts", _normal(1, -200)),
+    ValueKind("shifts", _normal(1, 1000), is_essential=True),
+    ValueKind("shifts", _normal(1, -2e4), needs_float32=True),
+    ValueKind("cancellation", _constant),
+    ValueKind("all-zero", lambda random, shape: np.zeros(shape)),
 )
 
 
-def inputs(recipe: Recipe, random: Generator, own: Sequence[Array]) -> Iterator[list[Array]]:
-    """The recipe's inputs, and then tamer forms for a reference whose domain they leave."""
-    drawn = [recipe.draw(random, each.shape) if is_free(each) else None for each in own]
+def inputs(kind: ValueKind, random: Generator, own: Sequence[Array]) -> Iterator[list[Array]]:
+    """Inputs of this kind, and then tamer forms for a reference whose domain they leave."""
+    drawn = [kind.draw(random, each.shape) if is_free(each) else None for each in own]
     # A loss takes the logarithm of its first input, but its targets may still be zero.
     for first, rest in (
         (np.asarray, np.asarray),
