@@ -109,3 +109,10 @@ def test_distributions_are_independent_under_one_seed():
     draws += [lw.uniform(**given), lw.gamma(99, **given), np.log(lw.gamma(0.2, **given) + 1e-30)]
     correlations = np.corrcoef(draws) - np.eye(6)
     assert abs(correlations[:4]).max() < 5 / 2**8
+
+
+@pytest.mark.slow
+def test_gamma_decides_attempts_near_the_bound_as_defined():
+    """Among this many, thousands of attempts are too near it for the float32 screen."""
+    shapes = np.random.default_rng(0).uniform(0, 1.5, 1_000_000)
+    assert reference.gamma_accepts(lw.gamma(shapes, seed=2), shapes, seed=2).all()

@@ -114,7 +114,7 @@ def _gamma_with(
         z = _accepted_normals(d.reshape(-1), places).reshape(d.shape)
         z = z + way * TOLERANCE["float64"] * np.maximum(1, np.abs(z))
         cubed = np.exp(3 * np.log1p((z / (3 * np.sqrt(d))).clip(-1))) * (1 + way * 2.0**-49)
-        log_u = _log_uniform(places.bits((10, 11)))
+        log_u = _log_uniform((places.bits([10]) << 32) | _attempt(places, places.indices, 0)[3])
         exponent = (log_u + way * 2.0**-50 * (1 - log_u)).clip(None, -(2.0**-54)) / shapes
         boost = np.where(shapes < 1, np.exp(exponent) * (1 + way * 2.0**-49) + way * 5e-324, 1)
         return cast(d * cubed * boost.clip(0) * scales, format)
@@ -122,11 +122,9 @@ def _gamma_with(
 
 def _accepted_normals(d: Array, places: Places) -> Array:
     """The z of each index's first attempt to be accepted."""
-    key = places.seed % 2**32, places.seed >> 32
     accepted, waiting = np.zeros(d.shape), np.arange(d.size)
     for attempt in range(64):
-        index = places.indices.reshape(-1)[waiting]
-        words = philox((index % 2**32, index >> 32, 256 + attempt, places.stream), key)
+        words = _attempt(places, places.indices.reshape(-1)[waiting], attempt)
         high, low = words[0::2].astype(np.uint64), words[1::2]
         first, second = (high << 32) | low
         accepted[waiting] = z = normal_quantile(first)
@@ -137,6 +135,11 @@ def _accepted_normals(d: Array, places: Places) -> Array:
         if not waiting.size:
             break
     return accepted
+
+
+def _attempt(places: Places, index: Array, number: int) -> Array:
+    key = places.seed % 2**32, places.seed >> 32
+    return philox((index % 2**32, index >> 32, 256 + number, places.stream), key)
 
 
 def _log_uniform(bits: Array) -> Array:

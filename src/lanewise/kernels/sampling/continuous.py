@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lanewise.formats import FORMATS
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast
-from lanewise.kernels.elementary import polynomial
+from lanewise.kernels.elementary import log_of_normal, polynomial
 from lanewise.kernels.sampling.elementary import exp_minus, log
 from lanewise.kernels.sampling.normal import central_quantile, is_in_tail, tail_quantile
 from lanewise.kernels.sampling.philox import (
@@ -18,7 +18,6 @@ from lanewise.kernels.sampling.philox import (
     UNIFORM,
     Key,
     block_words,
-    word_at,
 )
 from lanewise.kernels.sampling.sampler import Batch, Constraint, FloatSampler
 from lanewise.lang import (
@@ -32,6 +31,7 @@ from lanewise.lang import (
     Variable,
     any_lane,
     constant,
+    maximum,
     minimum,
     otherwise,
     sqrt,
@@ -39,6 +39,8 @@ from lanewise.lang import (
     where,
     while_,
 )
+
+_MARGIN = 1e-4
 
 
 def _is_finite_size(x: Lanes) -> Lanes:
@@ -111,19 +113,19 @@ class Gamma(_InFloat64):
     def draw(self, batch: Batch) -> None:
         """Makes the first attempt, and defers unless a bound on H shows that it is accepted."""
         (shape, scale), indices = batch.parameters, batch.indices()
-        high, low, chance = (batch.column(U32) for _ in range(3))
+        high, low, chance, spare = (batch.column(U32) for _ in range(4))
         normal, slope, boost = (batch.column(F64) for _ in range(3))
         # Each loop's roots and divisions run beside its other work, so they are spread among them.
         for _ in batch.tiles(narrow=True):
             slope.value = _slope(_reduced_shape(shape.value))
             words = block_words(batch.key, indices.value, GAMMA_ATTEMPTS[0])
-            high.value, low.value, chance.value = (word.to(U32) for word in words[:3])
+            high.value, low.value, chance.value, spare.value = (word.to(U32) for word in words)
         for _ in batch.tiles(prefetch=True):
             normal.value = central_quantile(F64, high.value, low.value)
         with when(any_lane(batch.extremes(shape)[0] < 1)):
-            first, second = map(batch.words, GAMMA_BOOST)
+            leading = batch.words(GAMMA_BOOST)
             for _ in batch.tiles():
-                boost.value = _log_uniform(first.value, second.value)
+                boost.value = _log_uniform(leading.value, spare.value)
             for _ in batch.tiles():
                 boost.value = _boost(shape.value, boost.value)
         with otherwise():
@@ -132,32 +134,49 @@ class Gamma(_InFloat64):
         for _ in batch.tiles():
             d, z = _reduced_shape(shape.value), normal.value
             t = z * slope.value
-            # 1 / (1 + s) is convex, so H ≤ (zt)²/12 · (1 + t/5) / (1 + t). And e^-H ≥ 1 - H.
+            # This is the upper bound on H of `_screened`, with e^-H ≥ 1 - H.
             left_over, product = (~chance.value).to(F64), z * t
             is_accepted = left_over * (1 + t) > product * product * ((t + 5) * (2.0**32 / 60))
             x = _cubed(d, t) * boost.value * scale.value
-            batch.finish(self._stored(x), ~is_accepted | is_in_tail(high.value))
+            in_tail = is_in_tail(high.value)
+            low.value = where(in_tail, 0, t.to(F32)).view(U32)  # The column is free by now.
+            batch.finish(self._stored(x), ~is_accepted | in_tail, boost, low, chance)
 
     def settle(self, key: Key[Lanes], index: Lanes, *parameters: Lanes) -> Lanes:
         """An attempt fails once in 20 at most, so the last of the 64 is never reached."""
-        (shape, scale), width = parameters, index.width
-        d, attempt = _reduced_shape(shape), Variable(constant(GAMMA_ATTEMPTS[0], I64))
-        slope = _slope(d)
+        shape, scale, boost, first_t, first_chance = parameters
+        d, width = _reduced_shape(shape), index.width
+        _, has_failed = _screened(d, first_t.view(F32), first_chance)
+        attempt, slope = Variable(has_failed.to(I64) + GAMMA_ATTEMPTS.start), _slope(d)
         kept, is_open = Variable(constant(0, F64, width)), Variable(constant(1, MASK, width))
-        with while_(lambda: any_lane(is_open.value) & (attempt.value < GAMMA_ATTEMPTS.stop)):
+        with while_(lambda: any_lane(is_open.value)):
             high, low, *chance = (x.to(U32) for x in block_words(key, index, attempt.value))
             z = Variable(central_quantile(F64, high, low))
             with when(any_lane(is_in_tail(high)), rare=True):
                 z.value = where(is_in_tail(high), tail_quantile(F64, high, low), z.value)
             t = z.value * slope
             kept.value = where(is_open.value, t, kept.value)
-            is_open.value &= (t <= -1) | (_log_uniform(*chance) >= -_hurdle(d, z.value, t))
+            passes, fails = map(Variable, _screened(d, t.to(F32), chance[0]))
+            with when(any_lane(is_open.value & ~passes.value & ~fails.value), rare=True):
+                fails.value = (t <= -1) | (_log_uniform(*chance) >= -_hurdle(d, z.value, t))
             attempt.value += 1
-        boost = Variable(constant(1, F64, width))
-        with when(any_lane(shape < 1)):
-            words = (word_at(key, index, kind) for kind in GAMMA_BOOST)
-            boost.value = _boost(shape, _log_uniform(*words))
-        return self._stored(_cubed(d, kept.value) * boost.value * scale)
+            is_open.value &= fails.value & (attempt.value < GAMMA_ATTEMPTS.stop)
+        return self._stored(_cubed(d, kept.value) * boost * scale)
+
+
+def _screened(d: Lanes, t: Lanes, high: Lanes) -> tuple[Lanes, Lanes]:
+    """Whether an attempt surely passes, and whether it surely fails, in float32.
+
+    With g = 3dt⁴/4, H lies between g / (1 + 4t/5) and g·(1 + t/5) / (1 + t), since 1 / (1 + s) is
+    convex. The margin is several times what rounding, and the uniform's low word, can change.
+    """
+    is_precise = high >= 2**16
+    drawn = -log_of_normal(maximum(high, 1).to(F32) * 2.0**-32)
+    g = (0.75 * d.to(F32) * t * t) * (t * t)
+    least, most = drawn - _MARGIN, drawn + _MARGIN
+    passes = (least > 0) & (least * (1 - _MARGIN + t) > g * (1 + t * 0.2) * (1 + _MARGIN))
+    fails = most * (1 + t * 0.8) < g * (1 - _MARGIN)
+    return is_precise & passes, is_precise & fails & (g < math.inf)
 
 
 def _log_uniform(high: Lanes, low: Lanes) -> Lanes:

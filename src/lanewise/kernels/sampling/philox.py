@@ -14,8 +14,7 @@ _WORD = 2**32 - 1
 # The counter's third word says what kind of word is drawn. Each distribution has kinds of its own,
 # so all are independent under one seed. A pair gives the high and the low half of a uniform.
 POISSON, NORMAL, UNIFORM, BINOMIAL = (0, 1), (2, 3), (4, 5), (6, 7)
-EXPONENTIAL, GAMMA_BOOST = (8, 9), (10, 11)
-ROUNDING = 12
+EXPONENTIAL, GAMMA_BOOST, ROUNDING = (8, 9), 10, 12
 GAMMA_ATTEMPTS = range(256, 320)
 
 

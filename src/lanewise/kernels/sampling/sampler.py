@@ -60,8 +60,11 @@ class Batch(Protocol):
     def extremes(self, column: Column) -> tuple[Lanes, Lanes]:
         """Lanes among which are the least value, and the greatest. NaN may be left out."""
 
-    def finish(self, stored: Lanes, deferred: Lanes | None = None) -> None:
-        """Gives a tile's results, in the last loop. Those of deferred lanes may be anything."""
+    def finish(self, stored: Lanes, deferred: Lanes | None = None, *kept: Column) -> None:
+        """Gives a tile's results, in the last loop. Those of deferred lanes may be anything.
+
+        `Sampler.settle` is given the `kept` columns after the parameters.
+        """
 
 
 class Constraint(NamedTuple):

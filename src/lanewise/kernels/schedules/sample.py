@@ -262,13 +262,13 @@ class BatchKernel:
             for _, start, stop in grid.runs([arguments.size], _GRAIN):
                 for begin in loop(start, stop, _BATCH):
                     batch.draw(_Positions(begin, minimum(stop - begin, _BATCH)))
-                    if batch.defers:
+                    if batch.queue:
                         enough = where(stop - begin <= _BATCH, constant(1, I64), _SETTLED_TOGETHER)
                         with when(batch.waiting.value >= enough):
                             batch.settle()
 
 
-@dataclass
+@dataclass(eq=False)
 class _BufferedColumn:
     batch: _BufferedBatch
     start: Pointer
@@ -294,11 +294,10 @@ class _BufferedBatch:
 
     def __init__(self, kernel: BatchKernel, arguments: BatchArguments[Lanes, Pointer]) -> None:
         self._kernel, self._arguments = kernel, arguments
-        self.key, self.tile, self.defers = arguments.key, kernel.tile, False
+        self.key, self.tile = arguments.key, kernel.tile
         self._arrays = list(zip(kernel.copies, arguments.copies, strict=True))
         self.parameters: list[Column] = []
-        self._queued: dict[int, _BufferedColumn] = {}
-        queue = _BATCH + _SETTLED_TOGETHER
+        self._buffers: dict[int, _BufferedColumn] = {}
         for number, (copy, given) in enumerate(self._arrays[:-1]):
             type = storage_type(copy.buffered.format)
             if copy.constant:
@@ -306,14 +305,16 @@ class _BufferedBatch:
                 copy.one_by_one().run(_Positions.single(constant(0, I64)), one, given)
                 self.parameters.append(Variable(one.load(type)))
             else:
-                self.parameters.append(self.column(type))
-                self._queued[number] = self.column(type, queue)
-        self._positions, self.waiting = self.column(I64, queue), Variable(constant(0, I64))
+                self._buffers[number] = self.column(type)
+                self.parameters.append(self._buffers[number])
+        self.waiting = Variable(constant(0, I64))
+        self.queue: list[Column] = []
+        """The positions of deferred elements, and then what `Sampler.settle` takes for them."""
 
     def draw(self, span: _Positions) -> None:
         """Runs the fast step. Arrays that are as it wants them are used where they lie."""
         self._span, (out, given) = span, self._arrays[-1]
-        for number in self._queued:
+        for number in self._buffers:
             self.parameters[number] = self._fetched(number)
         buffer = stack_buffer(_BATCH * out.buffered.format.size)
         self._results, is_buffered = self._buffer_or_array(-1, buffer)
@@ -326,22 +327,22 @@ class _BufferedBatch:
         (out, given), lanes, waiting = self._arrays[-1], self._kernel.lanes, self.waiting.value
         size = out.buffered.format.size
         indices, results = stack_buffer(lanes * U64.size), stack_buffer(lanes * size)
-        for column in (self._positions, *self._queued.values()):
+        positions, *others = (x for x in self.queue if isinstance(x, _BufferedColumn))
+        for column in positions, *others:
             column.at(waiting).store(column.at(waiting - 1).load(column.type).spread(lanes))
         for first in loop(0, waiting, lanes):
             for lane in loop(0, lanes):
-                span = _Positions.single(self._positions.at(first + lane).load(I64))
+                span = _Positions.single(positions.at(first + lane).load(I64))
                 self._write_indices(span, indices + lane * U64.size, 1)
-            parameters = [
-                self._queued[n].at(first).load(self._queued[n].type, lanes)
-                if n in self._queued
-                else column.value.spread(lanes)
-                for n, column in enumerate(self.parameters)
+            values = [
+                x.at(first).load(x.type, lanes)
+                if isinstance(x, _BufferedColumn)
+                else x.value.spread(lanes)
+                for x in self.queue[1:]
             ]
-            sampler = self._kernel.sampler
-            results.store(sampler.settle(self.key, indices.load(U64, lanes), *parameters))
+            results.store(self._kernel.sampler.settle(self.key, indices.load(U64, lanes), *values))
             for lane in loop(0, minimum(waiting - first, lanes)):
-                span = _Positions.single(self._positions.at(first + lane).load(I64))
+                span = _Positions.single(positions.at(first + lane).load(I64))
                 out.one_by_one().run(span, results + lane * size, given)
         self.waiting.value = 0
 
@@ -358,10 +359,10 @@ class _BufferedBatch:
             yield
         self.tile = self._kernel.tile
 
-    def column(self, type: Type, length: int = _BATCH) -> _BufferedColumn:
+    def column(self, type: Type) -> _BufferedColumn:
         """It has room on both sides for a vector that overhangs it."""
         before = max(self._kernel.lanes, 4) * 4
-        start = stack_buffer(before + (length + 4 * self._kernel.blocks) * type.size) + before
+        start = stack_buffer(before + (_BATCH + 4 * self._kernel.blocks) * type.size) + before
         return _BufferedColumn(self, start, type)
 
     def words(self, kind: int) -> Column:
@@ -396,27 +397,34 @@ class _BufferedBatch:
             )
         return least.value, greatest.value
 
-    def finish(self, stored: Lanes, deferred: Lanes | None = None) -> None:
+    def finish(self, stored: Lanes, deferred: Lanes | None = None, *kept: Column) -> None:
         if deferred is not None:
-            self.defers = True
-            self._enqueue(Variable(mask_bits(deferred.spread(self.tile))))
+            self._enqueue(deferred, [*self.parameters, *kept])
         (self._results + self.place * self._kernel.sampler.result.size).store(stored)
 
-    def _enqueue(self, deferred: Variable) -> None:
+    def _enqueue(self, deferred: Lanes, columns: Sequence[Column]) -> None:
         """The parameters are queued too, because the output may be about to overwrite them."""
-        with while_(lambda: deferred.value != 0):
-            place, slot = self.place + trailing_zeros(deferred.value).view(I64), self.waiting.value
-            self._positions.at(slot).store(self._span.begin + place)
-            for number, queued in self._queued.items():
-                parameter = self.parameters[number]
-                assert isinstance(parameter, _BufferedColumn)
-                queued.at(slot).store(parameter.at(place).load(queued.type))
+
+        def queue_of(type: Type) -> _BufferedColumn:
+            size = (_BATCH + _SETTLED_TOGETHER + self._kernel.lanes) * type.size
+            return _BufferedColumn(self, stack_buffer(size), type)
+
+        queued = {x: queue_of(x.type) for x in columns if isinstance(x, _BufferedColumn)}
+        positions, left = queue_of(I64), Variable(mask_bits(deferred.spread(self.tile)))
+        self.queue = [
+            positions,
+            *(queued[x] if isinstance(x, _BufferedColumn) else x for x in columns),
+        ]
+        with while_(lambda: left.value != 0):
+            place, slot = self.place + trailing_zeros(left.value).view(I64), self.waiting.value
+            positions.at(slot).store(self._span.begin + place)
+            for column, queue in queued.items():
+                queue.at(slot).store(column.at(place).load(column.type))
             self.waiting.value += (place < self._span.size).to(I64)
-            deferred.value &= deferred.value - 1
+            left.value &= left.value - 1
 
     def _fetched(self, number: int) -> Column:
-        (copy, given), buffer = self._arrays[number], self.parameters[number]
-        assert isinstance(buffer, _BufferedColumn)
+        (copy, given), buffer = self._arrays[number], self._buffers[number]
         start, is_buffered = self._buffer_or_array(number, buffer.start)
         with when(is_buffered):
             copy.run(self._span, buffer.start, given)
@@ -487,8 +495,9 @@ class RegisterBatch:
     def extremes(self, column: Column) -> tuple[Lanes, Lanes]:
         return column.value, column.value
 
-    def finish(self, stored: Lanes, deferred: Lanes | None = None) -> None:
+    def finish(self, stored: Lanes, deferred: Lanes | None = None, *kept: Column) -> None:
         self.stored, self.deferred = stored, deferred
+        self.kept = [column.value for column in kept]
 
 
 class ThreadArguments(NamedTuple, Generic[N, P]):
@@ -527,7 +536,7 @@ class ThreadKernel:
                     stored = Variable(_pick(batch.stored, lane, out.format.parts))
                     if deferred is not None:
                         with when(_pick(deferred, lane)):
-                            own = (_pick(lanes, lane) for lanes in parameters)
+                            own = (_pick(lanes, lane) for lanes in (*parameters, *batch.kept))
                             stored.value = sampler.settle(key, first + lane.view(U64), *own)
                     out.store(at + lane * stride, stride, stored.value)
 
