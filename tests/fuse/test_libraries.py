@@ -155,3 +155,15 @@ def test_jax_arrays():
     y = frame(jax.numpy.asarray(PHOTONS), DARK, 1.5, 7)
     assert isinstance(y, jax.Array)
     assert_same(frame(PHOTONS, DARK, 1.5, 7), np.asarray(y))
+
+
+def test_a_tensor_that_changes_under_another_name_gives_the_values_that_it_had():
+    buffer = pytest.importorskip("torch").ones(4)
+
+    @lw.fuse
+    def function(x):
+        y = x * 2
+        buffer.zero_()
+        return y
+
+    assert function(buffer[1:]).tolist() == [2, 2, 2]

@@ -7,6 +7,7 @@ import functools
 import gc
 import math
 import sys
+import time
 import types
 import weakref
 from collections import namedtuple
@@ -313,6 +314,10 @@ def test_asarray_is_taken_in_a_function_that_has_state():
 
 def test_type_sees_an_array():
     assert_fuses(lambda x: x + 1 if type(x) is np.ndarray else x, X)
+    clock = time.time  # It has state, so the function runs on its real variables.
+    assert_fuses(lambda x: x + 1 if clock() and type(x) is np.ndarray else x, X)
+    with pytest.raises(TypeError, match="`is` would not see"):
+        lw.fuse(lambda x: x + 1 if clock() and x is TABLE else x)(TABLE)
 
 
 def test_a_table_that_only_gives_its_shape_is_no_input():

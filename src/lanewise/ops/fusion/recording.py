@@ -30,6 +30,7 @@ from lanewise.ops.fusion.scope import (
     OutOfScope,
     Scope,
     StandIn,
+    compares_identities,
     is_constant,
     is_plain_array,
     listed,
@@ -237,6 +238,7 @@ def record(
         raise refusal if refusal and error is trace.refusal else error from error.__cause__
     captured = [array for array, _ in trace.originals.values()]
     refuse_unaligned([*trace.arrays, *captured], trace.names + ["a captured array"] * len(captured))
+    recording.compares_identities = compares_identities(function)
     return recording.finish({})
 
 
@@ -339,14 +341,20 @@ def _on_real_objects(
     given: Sequence[Any],
 ) -> Recording:
     holders = [(holder, holder.copy()) for holder in _holders(function, given)]
-    held = [x for _, items in holders for _, x in _entries(items) if isinstance(x, np.ndarray)]
+    held = [x for _, items in holders for _, x in _entries(items) if is_array(x)]
     tracers: dict[int, Tracer] = {}
 
     def traced(label: str, array: Any) -> Any:
         if not is_array(array):
             return array
+        is_held = any(array is x for x in held)
+        if is_held and compares_identities(function):
+            raise TypeError(
+                f"{label} is also an array that the function holds, which `is` would not see; "
+                "pass a copy of it"
+            )
         # The function may change an argument through another name, after it has used it.
-        is_held = isinstance(array, np.ndarray) and any(np.may_share_memory(array, x) for x in held)
+        is_held = is_held or any(_may_share_memory(array, x) for x in held)
         tracer = Tracer(trace, trace.input(snapshot(array, label) if is_held else array, label))
         return tracer if type(array) is Spec else tracers.setdefault(id(array), tracer)
 
@@ -362,6 +370,14 @@ def _on_real_objects(
                     "it, and store it after the call"
                 )
     return recording
+
+
+def _may_share_memory(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b)
+    if all(str(getattr(x, "layout", None)) == "torch.strided" for x in (a, b)):
+        return a.untyped_storage() is b.untyped_storage()
+    return False
 
 
 def _holders(function: Any, given: Sequence[Any]) -> Iterator[Any]:

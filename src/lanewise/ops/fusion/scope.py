@@ -587,6 +587,11 @@ def _habits(code: CodeType) -> _Habits:
     )
 
 
+def compares_identities(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and _habits(code).compares_identities
+
+
 def with_replacements(function: Any) -> Any:
     """The function on its real variables, but for the NumPy functions that take no tracer."""
     if type(function) is MethodType:
@@ -607,7 +612,21 @@ class _RealGlobals(dict[str, Any]):
         self["__builtins__"], self._real = builtins, real
 
     def __missing__(self, name: str) -> Any:
+        if name == "type" and name not in self._real:
+            return _TypeForTracers
         return _NUMPY if (value := self._real[name]) is np else value
+
+
+class _LikeType(type):
+    def __call__(cls, *arguments: Any) -> Any:
+        return arguments[0].__class__ if type(arguments[0]) is Tracer else type(*arguments)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, type)
+
+
+class _TypeForTracers(metaclass=_LikeType):
+    """The built-in `type`, but that it takes a tracer for an array."""
 
 
 class _NumPyForTracers(ModuleType):
