@@ -107,7 +107,7 @@ COALESCED = {
     "cast": (lambda: lw.cast(MATRIX, "float16"), 1),
     "narrowing cast": (lambda: lw.cast(MATRIX, "float8_e4m3fn"), 0.5),
     "transposing cast": (lambda: lw.cast(MATRIX.T, "float32", out=np.empty((1024, 128), "f")), 1),
-    "three channels": (
+    "four channels": (
         lambda: lw.cast(PLANES.reshape(-1, 4)[:3000].T, "float32", out=np.empty((4, 3000), "f")),
         0.9,
     ),

@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from devices import census
 from devices.catalogue import FAMILIES, case, one_of_each
 from export.linked import FROM_LIBC, needed
 
@@ -28,6 +29,7 @@ EVERY_FAMILY = [
 # What would change a result's bits: flushing, approximating, or an operation that ptxas may fuse.
 INEXACT = re.compile(r"\S*\.(?:ftz|approx|full)\b|\b(?:add|sub|mul)\.f(?:32|64)")
 LOWER = """
+from devices import census
 from devices.catalogue import one_of_each
 for case in one_of_each():
     plan = case.plan()
@@ -152,6 +154,12 @@ def test_kernels_bound_by_memory_move_16_bytes_at_once_and_spill_nothing(large, 
     shrinks = large.operator in (lw.reduce_max, lw.avg_pool)
     assert set(wide) == ({b"ld"} if shrinks else {b"ld", b"st"})
     assert " 0 bytes spill stores" in ptxas(ptx, "sm_90")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", census.CALLS)
+def test_the_kernels_of_large_calls_spill_nothing(name, ptxas):
+    assert " 0 bytes spill stores" in ptxas(census.first_kernel(name, "sm_90")[0], "sm_90")
 
 
 def test_a_subgroup_starts_a_column_of_loads_together_and_spills_nothing(ptxas):

@@ -30,6 +30,8 @@ class MapTuning(NamedTuple):
     """A block takes this much of each line of a transposed input."""
     transposed_block_bytes: int = 64 * KIB
     """Its buffers lie on the stack. Smaller ones would write runs too short to prefetch."""
+    device_panel_bytes: int = 16 * KIB
+    """A group transposes this much in shared memory, so each thread finds its place for many."""
 
 
 class ReduceTuning(NamedTuple):

@@ -600,10 +600,12 @@ class DeviceTransposingSchedule(TransposingSchedule):
         return [self.choose(), *self.plain.configs()]
 
     def choose(self) -> TransposingConfig:
-        """A square that is a warp wide, unless the array is narrower than that."""
+        """A panel that is two warps wide, unless the array is narrower than that."""
         height, width = (next_power_of_two(each.extent) for each in self.nest.loops[-2:])
-        area = GROUP * self.target.tuning.reduce.loads_in_flight
-        rows = min(height, area // min(width, WARP))
+        tuning, layouts = self.target.tuning.map, self.nest.layouts
+        size = sum(layouts[number].format.size for number in self.transposed_inputs)
+        area = power_of_two(tuning.device_panel_bytes // max(size, 4))
+        rows = min(height, area // min(width, 2 * WARP))
         return TransposingConfig(rows, max(min(area // rows, width), GROUP // rows))
 
     def launches(self, config: MapConfig | TransposingConfig) -> list[Launch]:
