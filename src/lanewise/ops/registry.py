@@ -63,14 +63,14 @@ def make({helpers}):
         {typing}
         if _type({first}) is _ndarray or not _is_dynamo_tracing():
             {conversions}
-            _entry, _, _expected = _latest[out is None]
+            _entry, _, _expected = _latest[1] if out is None else _latest[0]
             _given = _chosen_target(), {options}
             _result = _entry(({inputs}), out, ({per_call}), _given, _expected){unless_traced}
             if _result is not None:
                 return _result
-        if _type({first}) is not _ndarray and _is_in_torch_graph(({inputs})):
-            return _as_node(_declaration, ({inputs}), out, ({options}), ({per_call}))
-        return _dispatcher.call(({inputs}), out, ({options}), ({per_call}))
+        if _type({first}) is _ndarray:
+            return _dispatcher.call(({inputs}), out, ({options}), ({per_call}))
+        return _call_or_add_node(({inputs}), out, ({options}), ({per_call}))
     return operator
 """
 _CONVERSION = "if _type({0}) in _numbers: {0} = _array({0})"
@@ -182,7 +182,11 @@ def is_fused(function: Any) -> bool:
     return getattr(function, "undecorated", None) is getattr(function, "__wrapped__", False)
 
 
-def _as_node(declaration: Declaration, inputs: Any, out: Any, options: Any, per_call: Any) -> Any:
+def _call_or_add_node(
+    declaration: Declaration, inputs: Any, out: Any, options: Any, per_call: Any
+) -> Any:
+    if not is_in_torch_graph(inputs):
+        return declaration.dispatcher.call(inputs, out, options, per_call)
     # Dynamo can follow an import statement, but not `importlib`.
     from lanewise.ops import torch_graphs
 
@@ -207,7 +211,6 @@ def _public_function(declaration: Declaration) -> Any:
     dispatcher, case = declaration.dispatcher, declaration.special_case
     forwarded = _listed(f"{name}={name}" for name in bare.parameters)
     helpers = {
-        "_declaration": declaration,
         "_dispatcher": dispatcher,
         "_latest": dispatcher.latest,
         "_array": dispatcher.number_as_input,
@@ -219,8 +222,7 @@ def _public_function(declaration: Declaration) -> Any:
         "_ndarray": np.ndarray,
         "_numbers": {int, float},
         "_is_dynamo_tracing": is_dynamo_tracing,
-        "_is_in_torch_graph": is_in_torch_graph,
-        "_as_node": _as_node,
+        "_call_or_add_node": functools.partial(_call_or_add_node, declaration),
     }
     source = _SOURCE.format(
         helpers=_listed(helpers),
