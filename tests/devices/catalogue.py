@@ -5,7 +5,7 @@ from inspect import Parameter, Signature
 from typing import NamedTuple
 
 import numpy as np
-from fuse.camera import centred, exposure, frame
+from fuse.camera import centred, enhanced, exposure, frame
 from ops.inputs import FLOATS, POOLED, POOLED_INTEGERS, REDUCIBLE, any_bits, noise
 from ops.quantizing import PARTS, arrays_of, tame, weights
 
@@ -225,6 +225,7 @@ def fused():
     """The camera, a reduction between two passes, and each kind of elementwise arithmetic."""
     yield case(frame, *exposure((21, 70)), gain=1.5, seed=7)
     yield case(centred, noise((9, 300), "float32"))
+    yield case(enhanced, exposure((21, 70))[1])
     for name in ("float16", "int64"):
         arrays = (noise(301, name, seed, special=0.1) for seed in range(2))
         yield case(every_kind_of_arithmetic, *arrays)

@@ -27,3 +27,18 @@ def centred(x):
 def exposure(shape):
     rng = np.random.default_rng(0)
     return rng.uniform(0, 300, shape).astype("float32"), rng.uniform(0, 5, shape).astype("float32")
+
+
+CURVE = np.linspace(0, 1, 8, dtype="float32") ** 2
+
+
+@lw.fuse
+def enhanced(image):
+    """One of each construct: a stencil, writes, a table, a search, a scan and reductions."""
+    padded = np.pad(image, 1, "edge")
+    sharp = 5 * image - padded[:-2, 1:-1] - padded[2:, 1:-1] - np.roll(image, 1, -1)
+    sharp[sharp < 0] = 0
+    sharp[::2, 1:] += CURVE[(image[::2, :-1] > 1) * 7]
+    levels = np.interp(sharp, [0, 2, 9], [0, 1, 1.5]).astype("float32")
+    pairs = np.stack([levels, levels.cumsum(0)], -1)
+    return (pairs / (1 + levels.std(1))[:, None, None]).reshape(len(image), -1)

@@ -8,10 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from export.linked import tool
-from fuse.camera import centred, exposure, frame, softplus
+from fuse.camera import centred, enhanced, exposure, frame, softplus
+from fuse.programs import define
 from ops.judge import DEFAULT_TARGET, assert_same
 
+import lanewise as lw
 from lanewise.cli import main
+from lanewise.export import export
 from lanewise.kernels import ufuncs
 from lanewise.peers.base import Call
 from lanewise.testing.fused import expected_of
@@ -36,6 +39,7 @@ def test_check(capsys):
     options = "--target", *DEFAULT_TARGET, "--dtype", "float32", "--seed", 1
     assert status("check", "softplus", *options) == 0
     assert status("check", "frame", *options, "--fix", "gain=2.0", "--only", "shapes") == 0
+    assert status("check", "enhanced", *options, "--only", "shapes") == 0
     assert "pass" in capsys.readouterr().out
 
 
@@ -106,3 +110,21 @@ def test_an_export_cannot_keep_unseeded_noise(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["export", f"{source}:noisy", "--target", *DEFAULT_TARGET, "-o", str(tmp_path)])
     assert "same noise for ever" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_export_of_views_writes_and_tables(tmp_path):
+    function, x = exported("enhanced", tmp_path, "--shape", "300,401"), exposure((300, 401))[1]
+    size = re.search(r"workspace has\W+(\d+)", (tmp_path / "lanewise.h").read_text())[1]
+    y, workspace = np.empty((300, 802), "float32"), np.empty(int(size), "uint8")
+    assert function(x.ctypes, y.ctypes, workspace.ctypes) == 0
+    assert_same(enhanced(x), y)
+
+
+@pytest.mark.parametrize(
+    "body", ["x / len(x)", "x[:5000]", "x[::-1]", "x + np.arange(4100)", "x[(x > 0) * 1]"]
+)
+def test_an_export_that_depends_on_the_length_needs_a_shape(body):
+    function = lw.fuse(define(f"def program(x): return {body}"))
+    with pytest.raises(ValueError, match="--shape"):
+        export([function], "scalar")

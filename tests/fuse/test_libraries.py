@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from fuse.camera import centred, exposure, frame, softplus
+from fuse.camera import centred, enhanced, exposure, frame, softplus
 from ops.judge import assert_same
 
 import lanewise as lw
@@ -148,6 +148,16 @@ def test_torch_tensors_are_promoted_as_numpy_arrays_are():
     assert_same(np.arange(70) * DARK + 1, y.numpy())
     compiled = torch.compile(lambda x: function(x.abs()) * 2, backend="eager")
     assert torch.equal(compiled(torch.from_numpy(DARK)), y * 2)
+
+
+def test_views_writes_and_tables_on_each_library():
+    torch, da = pytest.importorskip("torch"), pytest.importorskip("dask.array")
+    expected, tensor = enhanced(DARK), torch.from_numpy(DARK)
+    assert_same(expected, enhanced(da.from_array(DARK, (13, 25))).compute())
+    assert_same(expected, lw.plan(enhanced, DARK)(DARK))
+    assert_same(expected, enhanced(tensor).numpy())
+    compiled = torch.compile(lambda x: enhanced(x.abs()), backend="eager")
+    assert_same(expected, compiled(tensor).numpy())
 
 
 def test_jax_arrays():
