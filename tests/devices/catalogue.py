@@ -229,6 +229,7 @@ def fused():
     for name in ("float16", "int64"):
         arrays = (noise(301, name, seed, special=0.1) for seed in range(2))
         yield case(every_kind_of_arithmetic, *arrays)
+    yield case(with_rare_branches, np.r_[any_bits(150, "float64"), noise(151, "float64")])
     for shape, name in ((2, 70, 45), "float32"), ((3, 700), "complex64"), ((700, 3), "int8"):
         x = noise(shape, name)
         yield case(
@@ -275,6 +276,11 @@ def every_kind_of_arithmetic(a, b):
     shifted = (a >> b, a << 3, ~a) if a.dtype.kind in "iu" else (np.exp(a), np.log(a), np.tanh(a))
     chosen = np.where((a < b) ^ np.isnan(a), np.maximum(a, b), np.clip(abs(a), 1, 9))
     return *shifted, *divmod(a, b), a**b, np.trunc(a / 3), chosen, a != b
+
+
+@lw.fuse
+def with_rare_branches(x):
+    return np.sin(x), np.cbrt(x), np.log10(x), x**3
 
 
 _FAMILIES = casts, fused, row_functions, reductions, prelus, pools, samplers, quantizers
