@@ -120,7 +120,7 @@ def test_estimate_at_a_step_is_within_its_margin(target, dtype):
 
 def screen(rate, high):
     sampler = poisson.Poisson((), FORMATS["int32"], marks_invalid=False)
-    return sampler.screen(RegisterBatch(None, high, lambda kind: high, [rate])).value
+    return sampler.screen(RegisterBatch(None, high, lambda *kind: high, [rate])).value
 
 
 def assert_right_where_decided(rate, high):

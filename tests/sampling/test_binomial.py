@@ -106,7 +106,7 @@ def test_estimate_at_a_step_is_within_its_margin(target, count):
 
 
 def screen(n, p, high):
-    return SAMPLER.screen(RegisterBatch(None, high, lambda kind: high, [n, p])).value
+    return SAMPLER.screen(RegisterBatch(None, high, lambda *kind: high, [n, p])).value
 
 
 @DENSITIES

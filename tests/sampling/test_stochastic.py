@@ -79,6 +79,17 @@ def test_each_neighbour_is_picked_in_proportion_to_nearness(value, dtype, lower,
     assert (y == upper).mean() == pytest.approx((value.item() - lower) / (upper - lower), abs=0.006)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_half_words_at_every_phase_and_in_any_order(target):
+    for x, offset in (
+        (X.T, 1),
+        *((X[0, :length], offset) for length in (3, 301) for offset in range(9)),
+    ):
+        expected = reference.cast(x, "bfloat16", rounding="stochastic", seed=1, offset=offset)
+        with on(target):
+            assert_same(expected, rounded(x, "bfloat16", offset=offset))
+
+
 def test_seeds_tiles_and_plans():
     whole, tile = rounded(X, "bfloat16"), lw.Tile((3, 7), X.shape)
     assert_same(whole[3:, 7:99], rounded(X[3:, 7:99], "bfloat16", tile=tile))

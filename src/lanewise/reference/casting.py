@@ -50,7 +50,7 @@ def cast(
     if rounding == "stochastic":
         if truncate or target.kind in ("bool", "complex") or source.kind == "complex":
             raise ValueError("stochastic rounding is between real numbers, with no truncation")
-        mode = Places.of([array], **addressing).bits([12]).reshape(-1)
+        mode = _random_words(Places.of([array], **addressing), source, target).reshape(-1)
     elif addressing:
         raise ValueError(f"{', '.join(addressing)} is only for stochastic rounding")
     else:
@@ -71,6 +71,13 @@ def cast(
     if target.kind == "complex":
         return _complex(target, *map(convert, parts))
     return convert(parts[0])
+
+
+def _random_words(places: Places, source: Format, target: Format) -> Array:
+    if target.name != "bfloat16" or source.kind != "float" or source.name == "float64":
+        return places.bits([12])
+    shared = places._replace(indices=places.indices >> 1).bits([13])
+    return np.where(places.indices & 1, shared >> 16, shared & 0xFFFF) << 16
 
 
 def _complex(format: Format, real: Array, imaginary: Array | int = 0) -> Array:

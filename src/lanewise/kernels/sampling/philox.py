@@ -5,16 +5,30 @@ from __future__ import annotations
 from typing import Generic, NamedTuple
 
 from lanewise.kernels.launch import N
-from lanewise.lang import I64, U32, U64, Lanes, concatenate, constant, dialect, iota, where
+from lanewise.lang import (
+    I64,
+    U16,
+    U32,
+    U64,
+    Lanes,
+    Type,
+    concatenate,
+    constant,
+    dialect,
+    iota,
+    where,
+)
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _WORD = 2**32 - 1
+BLOCK_BYTES = 16
 
 # The counter's third word says what kind of word is drawn. Each distribution has kinds of its own,
 # so all are independent under one seed. A pair gives the high and the low half of a uniform.
 POISSON, NORMAL, UNIFORM, BINOMIAL = (0, 1), (2, 3), (4, 5), (6, 7)
-EXPONENTIAL, GAMMA_BOOST, ROUNDING = (8, 9), 10, 12
+EXPONENTIAL, GAMMA_BOOST = (8, 9), 10
+ROUNDING = {U32: 12, U16: 13}
 GAMMA_ATTEMPTS = range(256, 320)
 
 
@@ -43,8 +57,10 @@ def block_words(key: Key[Lanes], block: Lanes, kind: Lanes | int) -> list[Lanes]
     return [a, b, c, d]
 
 
-def word_at(key: Key[Lanes], index: Lanes, kind: int) -> Lanes:
-    """One uint32 for each index. Three quarters of the work is thrown away."""
+def word_at(key: Key[Lanes], index: Lanes, kind: int, type: Type = U32) -> Lanes:
+    """One uint32, or half of one, for each index. The rest of its block is thrown away."""
+    if type == U16:
+        return (word_at(key, index >> 1, kind) >> ((index.to(U32) & 1) * 16)).to(U16)
     a, b, c, d = block_words(key, index >> 2, kind)
     odd = (index & 1) != 0
     return where((index & 2) != 0, where(odd, d, c), where(odd, b, a)).to(U32)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from lanewise.formats import Format
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.sampling.philox import Key
-from lanewise.lang import Lanes, Type
+from lanewise.lang import U32, Lanes, Type
 
 
 class Column(Protocol):
@@ -52,8 +52,8 @@ class Batch(Protocol):
 
     def column(self, type: Type) -> Column: ...
 
-    def words(self, kind: int) -> Column:
-        """A random uint32 for each element. `kind` is the third word of Philox's counter."""
+    def words(self, kind: int, type: Type = U32) -> Column:
+        """A random uint32 or uint16 for each element. `kind` goes into Philox's counter."""
 
     def indices(self) -> Column: ...
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from lanewise.formats import FORMATS, Format
+from lanewise.kernels.access import storage_type
 from lanewise.kernels.cast import Cast, to_integer
 from lanewise.kernels.floats import FLOAT32, decode, encode
 from lanewise.kernels.rounding import float_format, round_for_truncation
 from lanewise.kernels.sampling.philox import ROUNDING
-from lanewise.kernels.sampling.sampler import Batch, Sampler
+from lanewise.kernels.sampling.sampler import Batch, Column, Sampler
 from lanewise.lang import (
     F64,
     I32,
@@ -37,13 +38,19 @@ from lanewise.lang import (
 
 @dataclass(frozen=True)
 class StochasticCast:
-    """A body, whose second operand is a random uint32."""
+    """A body, whose second operand is a random word."""
 
     source: Format
     target: Format
     saturate: bool
 
     weight: ClassVar[int] = 24
+
+    @property
+    def word(self) -> Format:
+        """Philox is most of the cost, so the cast that drops just 16 bits draws just as many."""
+        is_narrow = self.source.kind == "float" and self.source.size <= FLOAT32.size
+        return FORMATS["uint16" if is_narrow and self.target.name == "bfloat16" else "uint32"]
 
     def __call__(self, stored: Lanes, word: Lanes) -> Lanes:
         source, target = self.source, self.target
@@ -58,12 +65,11 @@ class StochasticCast:
             return to_integer(rounded, target, "toward_zero")
         if target.fraction_bits >= float_format(x).fraction_bits:
             return encode(x, target, saturate=self.saturate)
-        if target.exponent_bits == float_format(x).exponent_bits:
+        if word.type == U16:
             x = clamp(x, -target.max_value, target.max_value) if self.saturate else x
-            # The word's high half is added to the bits that are dropped, and may carry out of them.
-            dropped = FLOAT32.fraction_bits - target.fraction_bits
-            bits = (x.view(U32) + (word >> (32 - dropped))) | all_ones(isnan(x), U32)
-            return (bits >> dropped).to(U16)
+            # The word is added to the bits that are dropped, and may carry out of them.
+            bits = (x.view(U32) + word.to(U32)) | all_ones(isnan(x), U32)
+            return (bits >> U16.bits).to(U16)
         return encode(_float_on_grid(x, word, target), target, saturate=self.saturate)
 
 
@@ -86,7 +92,7 @@ class StochasticRounding(Sampler):
         return [Cast(self.body.source, self.body.source)]
 
     def draw(self, batch: Batch) -> None:
-        (x,), words = batch.parameters, batch.words(ROUNDING)
+        (x,), words = batch.parameters, _words(batch, self.body.word)
         for _ in batch.tiles(prefetch=True):
             batch.finish(self.body(x.value.spread(words.value.width), words.value))
 
@@ -98,16 +104,23 @@ class RandomWords(Sampler):
     Every kernel has an input, so it takes one that it does not read.
     """
 
-    names, result = ("unused",), FORMATS["uint32"]
+    result: Format
+
+    names, lane_bytes = ("unused",), 4
 
     @property
     def widenings(self) -> list[Cast]:
-        return [Cast(self.result, self.result)]
+        return [Cast(FORMATS["uint32"], FORMATS["uint32"])]
 
     def draw(self, batch: Batch) -> None:
-        words = batch.words(ROUNDING)
+        words = _words(batch, self.result)
         for _ in batch.tiles():
             batch.finish(words.value)
+
+
+def _words(batch: Batch, format: Format) -> Column:
+    type = storage_type(format)
+    return batch.words(ROUNDING[type], type)
 
 
 def _rounded(magnitude: Lanes, whole: Lanes, word: Lanes) -> Lanes:

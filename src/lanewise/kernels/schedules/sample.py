@@ -14,7 +14,7 @@ from lanewise.kernels.cast import Cast
 from lanewise.kernels.launch import Kernel, Launch, N, P, PerCall, advanced
 from lanewise.kernels.layout import Address, Layout, Operand
 from lanewise.kernels.loops import Loop, Nest, nest_of
-from lanewise.kernels.sampling.philox import Key, block_words, word_at, words_in_order
+from lanewise.kernels.sampling.philox import BLOCK_BYTES, Key, block_words, word_at, words_in_order
 from lanewise.kernels.sampling.sampler import Column, Keeps, Sampler
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.map import MapArguments, MapKernel, MapSchedule, bind_map
@@ -31,6 +31,7 @@ from lanewise.lang import (
     any_lane,
     concatenate,
     constant,
+    interleave,
     iota,
     loop,
     mask_bits,
@@ -361,20 +362,22 @@ class _BufferedBatch:
 
     def column(self, type: Type) -> _BufferedColumn:
         """It has room on both sides for a vector that overhangs it."""
-        before = max(self._kernel.lanes, 4) * 4
-        start = stack_buffer(before + (_BATCH + 4 * self._kernel.blocks) * type.size) + before
+        before = max(self._kernel.lanes * 4, BLOCK_BYTES)
+        after = max(self._kernel.blocks * BLOCK_BYTES, self._kernel.tile * type.size)
+        start = stack_buffer(before + _BATCH * type.size + after) + before
         return _BufferedColumn(self, start, type)
 
-    def words(self, kind: int) -> Column:
-        words, lanes, span = self.column(U32), self._kernel.lanes, self._span
+    def words(self, kind: int, type: Type = U32) -> Column:
+        words, lanes, span = self.column(type), self._kernel.lanes, self._span
         if self._kernel.consecutive:
             self._write_consecutive_words(kind, words)
         else:
             indices = self.indices()
             for place in loop(0, span.size, lanes):
-                words.at(place).store(word_at(self.key, indices.at(place).load(U64, lanes), kind))
+                index = indices.at(place).load(U64, lanes)
+                words.at(place).store(word_at(self.key, index, kind, type))
         # The spare lanes of a last tile get a value that is cheap to work on.
-        words.at(span.size).store(constant(2**31, U32, self.tile))
+        words.at(span.size).store(constant(1 << (type.bits - 1), type, self.tile))
         return words
 
     def indices(self) -> _BufferedColumn:
@@ -451,16 +454,16 @@ class _BufferedBatch:
             done.value += stop - start
 
     def _write_consecutive_words(self, kind: int, words: _BufferedColumn) -> None:
-        indices, lanes = self._arguments.indices, self._kernel.blocks
-        done = Variable(constant(0, I64))
+        indices, blocks = self._arguments.indices, self._kernel.blocks
+        done, in_block = Variable(constant(0, I64)), BLOCK_BYTES // words.type.size
         for row, start, stop in self._span.runs(indices.extents):
             first, at = indices.at(row, start), words.at(done.value)
             # A row's first Philox block may start before the row, so save what it will overwrite.
-            before = (at + -16).load(U32, 4)
-            for step in loop(-(first & 3).view(I64), stop - start, 4 * lanes):
-                block = (first + step.view(U64)) >> 2
-                (at + step * U32.size).store(words_in_order(self.key, block, kind, lanes))
-            (at + -16).store(before)
+            before = (at + -BLOCK_BYTES).load(U32, 4)
+            for step in loop(-(first % in_block).view(I64), stop - start, in_block * blocks):
+                block = (first + step.view(U64)) // in_block
+                (at + step * words.type.size).store(words_in_order(self.key, block, kind, blocks))
+            (at + -BLOCK_BYTES).store(before)
             done.value += stop - start
 
 
@@ -474,7 +477,7 @@ class RegisterBatch:
         self,
         key: Key[Lanes],
         indices: Lanes,
-        words: Callable[[int], Lanes],
+        words: Callable[[int, Type], Lanes],
         parameters: Sequence[Lanes],
     ) -> None:
         self.key, self._indices, self._words = key, indices, words
@@ -486,8 +489,8 @@ class RegisterBatch:
     def column(self, type: Type) -> Column:
         return Variable(constant(0, type, self._indices.width))
 
-    def words(self, kind: int) -> Column:
-        return Variable(self._words(kind))
+    def words(self, kind: int, type: Type = U32) -> Column:
+        return Variable(self._words(kind, type))
 
     def indices(self) -> Column:
         return Variable(self._indices)
@@ -550,14 +553,20 @@ class ThreadKernel:
             values.value = concatenate([access.load(place, stride, 1) for place in places])
         return values.value
 
-    def _words(self, key: Key[Lanes], first: Lanes, kind: int) -> Lanes:
+    def _words(self, key: Key[Lanes], first: Lanes, kind: int, type: Type) -> Lanes:
         if self.tile == 1:
-            return word_at(key, first, kind)
-        words = Variable(concatenate(block_words(key, first >> 2, kind)).to(U32))
-        with when((first & 3) != 0):
-            following = concatenate(block_words(key, (first >> 2) + 1, kind)).to(U32)
-            both = concatenate([words.value, following])
-            words.value = concatenate([_pick(both[n : n + 4], first & 3) for n in range(4)])
+            return word_at(key, first, kind, type)
+        in_block = BLOCK_BYTES // type.size
+
+        def block(number: Lanes) -> Lanes:
+            words = concatenate(block_words(key, number, kind)).to(U32)
+            return interleave(*((words >> shift).to(type) for shift in range(0, 32, type.bits)))
+
+        own, phase = block(first // in_block), first % in_block
+        words = Variable(own[:4] if in_block == 4 else where(phase == 0, own[:4], own[4:]))
+        with when(phase % 4 != 0):
+            both = concatenate([own, block(first // in_block + 1)])
+            words.value = concatenate([_pick(both[n : n + in_block], phase) for n in range(4)])
         return words.value
 
 

@@ -157,7 +157,7 @@ class Trace:
     ) -> tuple[TracedValue, ...]:
         """With its random words as an operand, the cast is a map, and joins its neighbours."""
         shape, unused = operands[0].layout.shape, self.captured(_UNUSED)
-        drawing = Sample(RandomWords(), shape, sample.origin, sample.frame)
+        drawing = Sample(RandomWords(cast.body.word), shape, sample.origin, sample.frame)
         words = traced_call("random words", drawing, (unused,), first).results
         rounding = Map(cast.body, (cast.result,), swapped=sample.swapped)
         return traced_call("cast", rounding, operands + words).results
