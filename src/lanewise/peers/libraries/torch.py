@@ -86,7 +86,9 @@ class PyTorchPeer(OnPyTorch):
         """`torch.compile` traces NumPy code itself, and leaves to NumPy what it cannot."""
         lacks(device=self.device != "cpu")
         function = torch.compile(fused_function(call.operator).undecorated, dynamic=False)
-        yield Prepared(partial(function, *call.arrays, **call.options), KINDS["numpy"].collect)
+        # In inference mode, its own guards reject NumPy's arrays.
+        run = partial(torch.inference_mode(False)(function), *call.arrays, **call.options)
+        yield Prepared(run, KINDS["numpy"].collect)
 
     @offers(*pipelines.ROW_FUNCTIONS)
     def row_function(self, call: Call) -> Ways:
