@@ -44,7 +44,7 @@ BROKEN = {
     "prelu_first_row": (PRELU, "unwritten", "never written"),
     "prelu_one_stride": (PRELU, "stray write", "outside out"),
     "prelu_overwrite": (PRELU, "out of bounds", "past the end of out"),
-    "prelu_swapped_clamp": (PRELU, "value", "no model"),
+    "prelu_swapped_clamp": (PRELU, "value", "for every output"),
     "truncating_cast": (CAST, "value", "truncates"),
     "wrapping_avg_pool": (MEAN, "value", "own narrow type"),
     "last_max_pool": (INDICES, "value", "index of the last maximum"),

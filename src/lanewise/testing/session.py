@@ -165,7 +165,7 @@ class Session:
         for examiner in examiners:
             examiner.conclude()
             for diagnosis in examiner.diagnose(sweep.fixed):
-                replay = self._replay(name, examiner.subject, sweep, diagnosis.fault.case)
+                replay = self._replay(name, examiner.subject, sweep, diagnosis)
                 examiner.row.findings.append(_finding(definition, diagnosis, replay))
             examiner.row.unjudged = definition.unjudged or examiner.row.unjudged
         rows = [row for row in rows if row.checks or row.unjudged]
@@ -189,13 +189,15 @@ class Session:
                 else:
                     yield case, expected
 
-    def _replay(self, name: str, subject: Subject, sweep: Sweep, case: Case) -> str:
-        request = self._request
+    def _replay(self, name: str, subject: Subject, sweep: Sweep, diagnosis: Diagnosis) -> str:
+        request, case = self._request, diagnosis.fault.case
+        # A pattern is drawn from the cases of every check.
+        only = request.only if diagnosis.pattern else case.check
         definition = request.operators.get(name) or NAMED[name]
         if not subject.arguments or not (_is_named(name, definition) or ":" in name):
             return (
                 f"the same call of assert_conforms, with dtype={sweep.format.name!r}, "
-                f"seed={request.seed}, only={case.check!r}"
+                f"seed={request.seed}, only={only!r}"
             )
         words = ["lanewise", "check", name, *subject.arguments]
         # Naming a type widens Lanewise's own sweep, which would draw other data.
@@ -212,7 +214,7 @@ class Session:
         words += [word for point in request.waived for word in ("--waive", point)]
         words += ["--like", request.like] if request.like else []
         words += ["--timeout", f"{request.timeout:g}"] if request.timeout else []
-        which = ["--exhaustive"] if request.exhaustive else ["--only", case.check]
+        which = ["--exhaustive"] if request.exhaustive else ["--only", only] if only else []
         return command_line([*words, "--seed", str(request.seed), *which])
 
 

@@ -68,7 +68,7 @@ class Examiner:
         self._abandoned: set[str] = set()
         self._evidence = Evidence(standard, subject.peer)
         self._is_users = standard.audience.origin == "user"
-        self._has_repeated_large = False
+        self._to_repeat: dict[str, Case] = {}
         # These count cases by their settings.
         self._ran: Counter[str] = Counter()
         self._declined_sizes: Counter[str] = Counter()
@@ -104,12 +104,16 @@ class Examiner:
             self._ran[settings_of(case)] += 1
             if fault is None and not isinstance(expected, Refusal):
                 self._plainest = self._plainest or (case, expected)
-                fault = self._fault_of_state(case)
+                if self._is_users and case.check in ("reuse", "large"):
+                    self._to_repeat.setdefault(case.check, case)
             self.record(case.check, fault)
 
     def conclude(self) -> None:
-        """Says why the row is no pass, if its cases showed too little."""
+        """The last tests of a kernel that has passed so far. Says why if that shows too little."""
         row, tried = self.row, self.row.tried
+        for case in self._to_repeat.values():
+            if not row.cases["wrong"] and (fault := self._fault_of_state(case)):
+                self.record(case.check, fault)
         if row.unjudged or row.cases["wrong"] or not row.checked:
             return
         # Options that it never takes are not sizes that it declines.
@@ -280,12 +284,8 @@ class Examiner:
         return any(run and not (run.not_covered or run.raised) for run in runs)
 
     def _fault_of_state(self, passed: Case) -> Fault | None:
-        """Tries to mislead a kernel that remembers its calls, with small arrays and large ones."""
-        is_first_large = passed.check == "large" and not self._has_repeated_large
-        if not self._is_users or not (passed.check == "reuse" or is_first_large):
-            return None
-        self._has_repeated_large |= is_first_large
-        cases = [replace(passed, is_repeated=True)] if is_first_large else []
+        """Tries to mislead a kernel that remembers its calls."""
+        cases = [replace(passed, is_repeated=True)] if passed.check == "large" else []
         for x in _nearly_the_same(passed.call.arrays[0]):
             cases.append(replace(passed, call=with_first(passed.call, x)))
         for case in cases:
