@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
+from numpy import ndarray
+
 from lanewise.formats import Format, format_of
 from lanewise.kernels.descriptions import Sample
 from lanewise.kernels.layout import Layout
@@ -19,15 +21,17 @@ from lanewise.ops.arguments import Array, choice, real_array
 from lanewise.ops.registry import declare
 from lanewise.ops.seeding import SEEDING, Seed, Tile, sample_of
 
-# A Python number has no type of its own, so it has no say in the result's.
-_NUMBERS = ("int", "float", "OpenNumber", "SymInt", "SymFloat")
 _LIKE_FIRST, _LIKE_SECOND = "as the first parameter needs", "as the second parameter needs"
+_NUMBERS = frozenset({"int", "float", "OpenNumber", "SymInt", "SymFloat"})
 
 
 def _usual_dtype(first: Any, second: Any) -> str | None:
-    if type(first).__name__ in _NUMBERS:
-        return "float32" if type(second).__name__ in _NUMBERS else _LIKE_SECOND
-    return _LIKE_FIRST if type(second).__name__ in _NUMBERS else None
+    """A Python number has no type of its own, so it has no say in the result's."""
+    is_first = type(first) is not ndarray and type(first).__name__ in _NUMBERS
+    is_second = type(second) is not ndarray and type(second).__name__ in _NUMBERS
+    if is_first:
+        return "float32" if is_second else _LIKE_SECOND
+    return _LIKE_FIRST if is_second else None
 
 
 _declare = partial(
@@ -109,7 +113,7 @@ def normal(
 
     `seed` is an int below 2^64, a NumPy Generator or SeedSequence to draw one from, or None.
     """
-    return sample_of(floats(Normal, dtype, mean, std), samples, tile, dtype, mean, std)
+    return sample_of(_floats(Normal, dtype, mean, std), samples, tile, dtype, mean, std)
 
 
 @_declare("low", "high", usual_dtype=_usual_dtype)
@@ -130,7 +134,7 @@ def uniform(
     Draws evenly from `low` up to, but never reaching, `high`. Equal bounds give that value. It is a
     ValueError unless `high - low` is finite and at least 0. The other arguments are as in `normal`.
     """
-    return sample_of(floats(Uniform, dtype, low, high), samples, tile, dtype, low, high)
+    return sample_of(_floats(Uniform, dtype, low, high), samples, tile, dtype, low, high)
 
 
 @_declare("shape", "scale", usual_dtype=_usual_dtype)
@@ -151,7 +155,7 @@ def gamma(
     Draws from the gamma distribution whose mean is `shape * scale`. A shape of 0 gives 0. A
     negative, NaN or infinite parameter is a ValueError. The other arguments are those of `normal`.
     """
-    return sample_of(floats(Gamma, dtype, shape, scale), samples, tile, dtype, shape, scale)
+    return sample_of(_floats(Gamma, dtype, shape, scale), samples, tile, dtype, shape, scale)
 
 
 def _counts(
@@ -164,7 +168,7 @@ def _counts(
     return kind(tuple(x.format for x in parameters), format, marks)
 
 
-def floats(kind: Callable[..., FloatSampler], dtype: object, *parameters: Layout) -> FloatSampler:
+def _floats(kind: Callable[..., FloatSampler], dtype: object, *parameters: Layout) -> FloatSampler:
     formats = tuple(x.format for x in parameters)
     return kind(formats, _float_result(dtype, formats))
 

@@ -55,7 +55,9 @@ _KEY = Key(SEED, STREAM)
 # bytes, whose addresses are the indices.
 _INDEX, _OUTPUT = -2, -1
 
-_BATCH = 512
+# How many elements a batch has, by the size of its lanes. Its columns lie on the stack, and fit the
+# first-level cache. Shorter batches spend too much of their time on starting loops.
+_BATCH = {4: 512, 8: 384}
 _GRAIN = 128
 """How many elements make an item of work on a CPU. It is a whole number of any tile."""
 # The queue of deferred elements is emptied once it holds this many.
@@ -131,7 +133,7 @@ class SampleSchedule(Schedule[SampleConfig]):
         tile = max(4 * vector // sampler.lane_bytes, 1)
         # These loops wait on long chains of results, so more of those run where registers allow.
         is_roomy = vector >= _ROOMY_VECTOR_BYTES
-        blocks = 2 * lanes if is_roomy and (not rows or row.extent >= _BATCH) else lanes
+        blocks = 2 * lanes if is_roomy and (not rows or row.extent >= 32 * lanes) else lanes
         tile = 4 * lanes if is_roomy else tile
         kernel = BatchKernel(sampler, tuple(copies.values()), consecutive, lanes, blocks, tile)
         size = math.prod(loop.extent for loop in nest.loops)
@@ -257,14 +259,20 @@ class BatchKernel:
     """How many Philox blocks of consecutive words are made at once."""
     tile: int
 
+    @property
+    def length(self) -> int:
+        return _BATCH[self.sampler.lane_bytes]
+
     def trace(self, grid: Grid, arguments: BatchArguments[Lanes, Pointer]) -> None:
         with stack_scope():
             batch = _BufferedBatch(self, arguments)
             for _, start, stop in grid.runs([arguments.size], _GRAIN):
-                for begin in loop(start, stop, _BATCH):
-                    batch.draw(_Positions(begin, minimum(stop - begin, _BATCH)))
+                for begin in loop(start, stop, self.length):
+                    batch.draw(_Positions(begin, minimum(stop - begin, self.length)))
                     if batch.queue:
-                        enough = where(stop - begin <= _BATCH, constant(1, I64), _SETTLED_TOGETHER)
+                        enough = where(
+                            stop - begin <= self.length, constant(1, I64), _SETTLED_TOGETHER
+                        )
                         with when(batch.waiting.value >= enough):
                             batch.settle()
 
@@ -317,7 +325,7 @@ class _BufferedBatch:
         self._span, (out, given) = span, self._arrays[-1]
         for number in self._buffers:
             self.parameters[number] = self._fetched(number)
-        buffer = stack_buffer(_BATCH * out.buffered.format.size)
+        buffer = stack_buffer(self._kernel.length * out.buffered.format.size)
         self._results, is_buffered = self._buffer_or_array(-1, buffer)
         self._kernel.sampler.draw(self)
         with when(is_buffered):
@@ -353,7 +361,10 @@ class _BufferedBatch:
         for place in loop(0, whole_tiles, self.tile):
             self.place = place
             for copy, given in self._arrays if prefetch else ():
-                access, ahead = copy.kernel.accesses[copy.side], self._span.begin + place + _BATCH
+                access, ahead = (
+                    copy.kernel.accesses[copy.side],
+                    self._span.begin + place + self._kernel.length,
+                )
                 if copy.dense:
                     at = given.pointers[copy.side] + ahead * access.format.size
                     access.prefetch(at, self.tile, 0)
@@ -364,7 +375,7 @@ class _BufferedBatch:
         """It has room on both sides for a vector that overhangs it."""
         before = max(self._kernel.lanes * 4, BLOCK_BYTES)
         after = max(self._kernel.blocks * BLOCK_BYTES, self._kernel.tile * type.size)
-        start = stack_buffer(before + _BATCH * type.size + after) + before
+        start = stack_buffer(before + self._kernel.length * type.size + after) + before
         return _BufferedColumn(self, start, type)
 
     def words(self, kind: int, type: Type = U32) -> Column:
@@ -409,7 +420,7 @@ class _BufferedBatch:
         """The parameters are queued too, because the output may be about to overwrite them."""
 
         def queue_of(type: Type) -> _BufferedColumn:
-            size = (_BATCH + _SETTLED_TOGETHER + self._kernel.lanes) * type.size
+            size = (self._kernel.length + _SETTLED_TOGETHER + self._kernel.lanes) * type.size
             return _BufferedColumn(self, stack_buffer(size), type)
 
         queued = {x: queue_of(x.type) for x in columns if isinstance(x, _BufferedColumn)}
