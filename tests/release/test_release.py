@@ -66,3 +66,17 @@ def test_a_new_file_has_every_field_of_the_stored_one(line, name, tmp_path, monk
     # Windows keeps no load average, so there that list is empty.
     lacking = {(".context.load_avg[]", "float")} if sys.platform == "win32" else set()
     assert fields(stored(name)) - lacking <= fields(json.loads(Path(name).read_text()))
+
+
+@pytest.mark.slow
+def test_a_program_that_torch_export_saved_still_runs():
+    torch = pytest.importorskip("torch")
+    from release.exported import Calls, X
+
+    import lanewise.torch  # noqa: F401
+
+    program = torch.export.load(STORED / "exported.pt2")
+    for module in program.module(), program.run_decompositions().module():
+        *seeded, unseeded = module(X)
+        assert all(map(torch.equal, seeded, Calls()(X)))
+        assert not torch.equal(unseeded, module(X)[-1])

@@ -123,7 +123,7 @@ def _add_node(
     ]
     scalars = [_as_tensor(x) for x, kind in kinds if kind == "float"]
     scalars += [torch_seed()] if is_unseeded else []
-    results = getattr(torch.ops.lanewise, name)(tensors, text, integers, scalars)
+    results = getattr(torch.ops.lanewise, name).node(tensors, text, integers, scalars)
     if out is not None:
         made, results = results, out if isinstance(out, tuple | list) else [out]
         for target, result in zip(results, made, strict=True):
@@ -208,7 +208,7 @@ def _stand_in(number: int, kind: str, detail: Any) -> Any:
         shape, steps, dtype = detail
         return Spec(shape, dtype, strides=[step * format_of(dtype).size for step in steps])
     if kind == "literal":
-        return _value_of_literal(detail)
+        return value_of_literal(detail)
     # Two seeds must not look equal.
     return OpenNumber(1.0 if kind == "float" else 1 + number, operator.itemgetter(kind))
 
@@ -242,15 +242,15 @@ def register(whole: Declaration, inputs: tuple[str, ...]) -> str:
 
 def _define(name: str, flat: Declaration | None) -> None:
     parameters = "Tensor[] tensors, str node, SymInt[] integers, Tensor[] scalars"
-    _LIBRARY.define(f"{name}({parameters}) -> Tensor[]")
-    _LIBRARY.impl(name, partial(_run, flat), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"lanewise::{name}", partial(_empty, flat), lib=_LIBRARY)
+    _LIBRARY.define(f"{name}.node({parameters}) -> Tensor[]")
+    _LIBRARY.impl(f"{name}.node", partial(_run, flat), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lanewise::{name}.node", partial(_empty, flat), lib=_LIBRARY)
 
 
 @lru_cache(maxsize=1024)
 def _parsed(text: str) -> _Node:
     node = _Node(*ast.literal_eval(text))
-    values = [(k, _value_of_literal(x) if k == "literal" else x) for k, x in node.arguments]
+    values = [(k, value_of_literal(x) if k == "literal" else x) for k, x in node.arguments]
     return node._replace(arguments=tuple(values))
 
 
@@ -336,9 +336,9 @@ def _format_name(dtype: Any) -> str:
     return format_of(dtype).name
 
 
-def _value_of_literal(literal: Any) -> Any:
+def value_of_literal(literal: Any) -> Any:
     if isinstance(literal, tuple):
-        return tuple(map(_value_of_literal, literal))
+        return tuple(map(value_of_literal, literal))
     if not isinstance(literal, list):
         return literal
     name, *arguments = literal
@@ -350,7 +350,7 @@ def _value_of_literal(literal: Any) -> Any:
     if not dataclasses.is_dataclass(record):
         raise ValueError(f"{name!r} is not a type of option")
     pairs = zip(dataclasses.fields(record), arguments, strict=True)
-    return record(**{field.name: _value_of_literal(argument) for field, argument in pairs})  # type: ignore[operator]
+    return record(**{field.name: value_of_literal(argument) for field, argument in pairs})  # type: ignore[operator]
 
 
 _define("fused", None)
