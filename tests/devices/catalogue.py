@@ -243,12 +243,19 @@ def row_functions():
     yield case(softmax, noise((3, 53, 100), "float32", special=0.001))
     yield case(quantized_norm, noise((9, 2048), "bfloat16"), noise(2048, "float32"))
     yield case(softmax, noise((1, 4096), "bfloat16"))
+    yield case(span, noise((4, 0), "float32"))
+    yield case(span, noise((1, 50), "int16").astype(">i2")[:, ::-2])
     yield case(less_its_sum, cancelling(np.random.default_rng(0), (7, 3001), FORMATS["float32"]))
 
 
 @lw.fuse
 def difference(a, b):
     return lw.cast(a, "float32") - lw.cast(b, "float32")
+
+
+@lw.fuse
+def span(x):
+    return lw.reduce_max(x, -1, initial=0) - lw.reduce_min(x, -1, initial=0)
 
 
 @lw.fuse

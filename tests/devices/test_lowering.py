@@ -15,6 +15,7 @@ from export.linked import FROM_LIBC, needed
 
 import lanewise as lw
 from lanewise.kernels.launch import trace
+from lanewise.kernels.planner.groups import TilePerGroup
 from lanewise.kernels.quantize.gguf import EncodingKernel
 from lanewise.kernels.schedules.reduce.recount import RecountKernel
 from lanewise.lang import Module
@@ -128,7 +129,10 @@ def assert_exact_ptx(cases, name, ptxas):
         assert not INEXACT.findall(ptx.decode()), kernel
         assert b".extern" not in ptx, kernel
         # A tally and a panel are indexed at run time, so they cannot be kept in registers.
-        assert b".local" not in ptx or isinstance(kernel, RecountKernel | EncodingKernel), kernel
+        is_tile = isinstance(kernel, TilePerGroup)
+        inner = [each for run in kernel.runs for each, _ in run] if is_tile else [kernel]
+        has_array = any(isinstance(each, RecountKernel | EncodingKernel) for each in inner)
+        assert b".local" not in ptx or has_array, kernel
 
 
 LARGE = lw.Spec(2**25, "float32")
