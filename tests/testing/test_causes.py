@@ -167,9 +167,7 @@ AT_HARD_VALUES = {
 @pytest.mark.parametrize(
     ("name", "check"),
     [
-        pytest.param(
-            name, check, marks=[pytest.mark.slow] * (name not in ("tail", "factor", "ignored"))
-        )
+        pytest.param(name, check, marks=[pytest.mark.slow] * (name != "tail"))
         for check, kernels in (("shapes", CAUSES), ("range", AT_HARD_VALUES))
         for name in kernels
     ],

@@ -75,6 +75,7 @@ def test_garbage_from_a_later_identical_call_is_caught(check, least_size, is_bad
     assert_caught(judge("cast", to_half, HALF, only=check), "state", "state between calls")
 
 
+@slow
 @pytest.mark.parametrize("key", [lambda x: x[::50].tobytes(), lambda x: x.view("u4").sum()])
 def test_a_cache_by_fingerprint_is_caught(key):
     cache = {}
@@ -104,6 +105,7 @@ def test_a_variance_that_cancels_is_caught_over_any_axes(shape, axes):
     assert one_pass.status == 1 and findings(one_pass)[0].checks == ["shifts"]
 
 
+@slow
 def test_special_values_reach_the_path_for_long_arrays():
     def largest(x):
         return np.fmax.reduce(x, None) if x.size > 100_000 else k.largest(x)

@@ -30,7 +30,13 @@ def test_a_broken_tracer_is_caught_even_inside_another_fused_function(monkeypatc
         assert expected_of(partial(function, X)).missed((lw.fuse(function)(X),)).all()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", ml_dtypes.bfloat16, "float64"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        *(pytest.param(t, marks=pytest.mark.slow) for t in ("f2", ml_dtypes.bfloat16, "f8")),
+    ],
+)
 def test_a_last_place_that_grows_is_no_fault(dtype):
     def function(x):
         y = np.tanh(lw.prelu(x, x))
@@ -132,7 +138,7 @@ def test_the_quick_sum_is_the_exact_one(dtype):
 @pytest.mark.parametrize(
     "function",
     [
-        pytest.param(function, id=function.__name__, marks=[pytest.mark.slow] * bool(number % 13))
+        pytest.param(function, id=function.__name__, marks=[pytest.mark.slow] * bool(number % 20))
         for number, function in enumerate(INPUTS)
     ],
 )
