@@ -16,11 +16,20 @@ from lanewise.ops.declaration import Declaration, FlatCall
 from lanewise.ops.registry import OPERATORS
 
 _LIBRARY = torch.library.Library("lanewise", "FRAGMENT")
-_SAMPLERS = "normal", "poisson"
+_PARTS = "scales", "zero_points", "global_scale"
+_RELEASED = {
+    **dict.fromkeys(("cast", "reduce_max", "reduce_min", "reduce_sum", "quantize"), ("x",)),
+    **dict.fromkeys(("max_pool", "avg_pool", "sum_pool", "l2_pool"), ("x",)),
+    "prelu": ("x", "slope"),
+    "poisson": ("rate",),
+    "normal": ("mean", "std"),
+    "dequantize": ("codes", "scales"),
+}
+"""Each operator of that release, and the inputs that it always took. Its name listed any others."""
 
 
 def _translate_operator(whole: Declaration, inputs: tuple[str, ...], name: str) -> None:
-    per_call = ("seed", "stream", "offset") if name in _SAMPLERS else ()
+    per_call = ("seed", "stream", "offset") if name in ("normal", "poisson") else ()
 
     def translated(*arguments: Any) -> list[Any]:
         tensors, (text, *numbers) = arguments[: len(inputs)], arguments[len(inputs) :]
@@ -56,8 +65,12 @@ def _define(name: str, parameters: str, translated: Any) -> None:
 _define(
     "fused", "Tensor[] tensors, str call, SymInt[] integers, Tensor[] floats", _translated_fused
 )
-for _declaration in list(OPERATORS.values()):
+for _name, _declaration in list(OPERATORS.items()):
     for _inputs in _declaration.variants:
-        _translate_operator(_declaration, _inputs, torch_graphs.register(_declaration, _inputs))
+        torch_graphs.register(_declaration, _inputs)
+        _required = _RELEASED.get(_name, ())
+        _others = _inputs[len(_required) :]
+        if _inputs[: len(_required)] == _required != () and set(_others) <= set(_PARTS):
+            _translate_operator(_declaration, _inputs, "_and_".join([_name, *_others]))
     if _declaration.special_case:
         torch_graphs.register(_declaration.special_case.function.declaration, _declaration.inputs)

@@ -68,6 +68,9 @@ FORMS = {
     """,
     "others": """
         np.diagonal(A, 1); B.trace(-2); np.delete(B, [0, 5], 1); np.choose(K % 3, [B, V, 1])
+        np.searchsorted(np.linspace(-9, 9, 77), B)
+        np.interp(B, np.arange(-40, 40), np.arange(80) % 7)
+        np.interp(B, [-np.inf, -2, 0, 1, 3, np.inf], [1, 2, np.inf, np.inf, 4, 4])
         np.unravel_index(B.argmax(), B.shape); np.unwrap(B); K.view('f8') > 0
         B[:, 1] * np.ones((40, 1), B.dtype) + B[:, 1]
     """,

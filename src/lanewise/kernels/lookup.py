@@ -19,12 +19,16 @@ from lanewise.lang import (
     constant,
     gather,
     isnan,
+    loop,
+    otherwise,
     when,
     where,
     while_,
 )
 
 _TracedTable = TableArgument[Lanes, Pointer]
+# All lanes compare with one entry at once, so a short table is faster read whole than halved.
+_MOST_COUNTED = 64
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,17 @@ class SortedSearch:
 
         # Every lane halves a range of the same length, so they all finish together.
         first, length = Variable(constant(0, I64, x.width)), Variable(extent)
-        with while_(lambda: length.value > 1):
-            half = length.value >> 1
-            middle = first.value + half
-            first.value = where(is_passed(middle), middle, first.value)
-            length.value -= half
-        return first.value + is_passed(first.value).to(I64)
+        with when(extent > _MOST_COUNTED):
+            with while_(lambda: length.value > 1):
+                half = length.value >> 1
+                middle = first.value + half
+                first.value = where(is_passed(middle), middle, first.value)
+                length.value -= half
+            first.value += is_passed(first.value).to(I64)
+        with otherwise():
+            for position in loop(0, extent):
+                first.value = where(is_passed(position), position + 1, first.value)
+        return first.value
 
     def _value(self, stored: Lanes) -> Lanes:
         return decode(stored, self.format) if self.format.kind == "float" else stored

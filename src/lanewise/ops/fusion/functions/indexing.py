@@ -467,14 +467,14 @@ def _interp(
     if xs.size > 1:
         place = apply("maximum", searchsorted(xs[:-1], at, "right") - 1, 0)
         slopes = (ys[1:] - ys[:-1]) / (xs[1:] - xs[:-1])
-        x0, y0, slope, x1, y1 = (lookup(t, [place]) for t in (xs, ys, slopes, xs[1:], ys[1:]))
         # With an infinite end, NumPy tries from the other one, and then takes a level line's value.
-        result, other = slope * (at - x0) + y0, slope * (at - x1) + y1
-        other = apply("where", apply("isnan", other) & (y0 == y1), y0, other)
+        # That gives one number for the whole of a segment.
+        others = slopes * apply("where", xs[1:] == np.inf, -np.inf, -1.0) + ys[1:]
+        others = apply("where", apply("isnan", others) & (ys[:-1] == ys[1:]), ys[:-1], others)
+        x0, y0, slope, other = (lookup(table, [place]) for table in (xs, ys, slopes, others))
+        result = slope * (at - x0) + y0
         result = apply("where", at == x0, y0, apply("where", apply("isnan", result), other, result))
-        result = apply(
-            "where", apply("isnan", at), at, apply("where", at == xs[-1], ys[-1], result)
-        )
+        result = apply("where", at == xs[-1], ys[-1], apply("where", at != at, at, result))
     result = apply("where", at < xs[0], ys[0] if left is None else as_type(left, float), result)
     result = apply("where", at > xs[-1], ys[-1] if right is None else as_type(right, float), result)
     return at.holding(result.traced_value)
