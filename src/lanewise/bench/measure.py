@@ -145,8 +145,6 @@ class Meter:
             except NotCovered:
                 continue
             except (Exception, SystemExit) as error:
-                if not is_users:
-                    raise
                 rejected[peer.name] = _raised(error)
                 continue
             if entry.timing.fault and not benchmark.times_wrong_outputs:

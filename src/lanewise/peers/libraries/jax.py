@@ -45,6 +45,7 @@ class JaxPeer(Peer):
     name = "jax"
     refusals = (
         AttributeError,
+        IndexError,
         TypeError,
         ValueError,
         NotImplementedError,
