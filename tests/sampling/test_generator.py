@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -15,10 +16,10 @@ from lanewise.export import export
 ROW = np.array([1.0, 2.0, 3.0])
 CALLS = {
     "poisson": [(), (3,), (ROW,), (ROW, (2, 3)), (2.5, 4)],
-    "binomial": [(9, 0.5), (9.7, 0.5), ([1, 2, 3], 0.5), (9, ROW / 4, (2, 3))],
+    "binomial": [(9, 0.5), (9.7, 0.5), ([1, 2, 3], 0.5), ([1.0, 2.0], 0.5), (9, ROW / 4, (2, 3))],
     "normal": [(), (1, 2), (np.float32(1),), (np.array(1.0),), (0, 1, ()), (0, 1, (0, 2))],
     "uniform": [(), (ROW[:, None], 5, (3, 4)), (ROW.astype("float32"), 5)],
-    "gamma": [(2,), (ROW, ROW[:, None]), (0.5, 2, [2, 2])],
+    "gamma": [(2,), (Fraction(1, 2),), (np.ones((3, 4)).T,), (ROW, ROW[:, None]), (0.5, 2, [2, 2])],
     "exponential": [(), (ROW,), (2, 5)],
     "random": [(), (3,), ((2, 2), np.float32), (None, "float32")],
     "standard_normal": [(), (3, "f4")],
@@ -57,7 +58,12 @@ def both():
 
 
 def kind(result):
-    return type(result), np.shape(result), getattr(result, "dtype", None)
+    return (
+        type(result),
+        np.asarray(result).dtype,
+        np.shape(result),
+        np.isfortran(np.asarray(result)),
+    )
 
 
 @pytest.mark.parametrize("method", mostly_slow(CALLS, "normal", "random"))
@@ -146,6 +152,16 @@ def test_pickling_copying_and_spawning():
     assert children[0].normal() != children[1].normal()
 
 
+class Named(lw.Generator):
+    pass
+
+
+def test_a_subclass_keeps_its_attributes():
+    rng = Named(1)
+    rng.name = "dark"
+    assert copy.deepcopy(rng).name == "dark"
+
+
 def test_scipy_and_numpys_own_methods_take_it():
     rng, twin = lw.Generator(1), lw.Generator(1)
     assert np.random.default_rng(rng) is rng
@@ -203,11 +219,12 @@ def test_no_plan_or_export_keeps_a_draw(size):
 
 @pytest.mark.slow
 def test_arrays_of_other_libraries():
-    da, torch = map(pytest.importorskip, ("dask.array", "torch"))
+    da, torch, xr = map(pytest.importorskip, ("dask.array", "torch", "xarray"))
     p = np.linspace(0, 1, 60).reshape(6, 10)
     expected = lw.Generator(1).binomial(9, p)
     assert_same(expected, lw.Generator(1).binomial(9, torch.from_numpy(p)).numpy())
     assert_same(expected, lw.Generator(1).binomial(9, da.from_array(p, 4)).compute())
+    assert lw.Generator(1).binomial(9, xr.DataArray(p, dims=("y", "x"))).dims == ("y", "x")
     spread = lw.Generator(1).binomial(9, da.from_array(p[:, :1], 4), (2, 6, 7)).compute()
     assert_same(lw.Generator(1).binomial(9, p[:, :1], (2, 6, 7)), spread)
     rng = lw.Generator(1)

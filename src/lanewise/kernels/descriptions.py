@@ -413,13 +413,14 @@ class Sample(Description):
     """The shape of the whole in which indices count, if the result is the block at `origin`."""
     swapped: bool = False
     spread: tuple[int, ...] | None = None
-    """The shape that the inputs are broadcast to, if that is larger than their own."""
+    """The shape that the inputs are broadcast to, for a result that is row-major as NumPy's are."""
 
     in_place = True
 
     def outputs(self, *inputs: Layout) -> tuple[Layout, ...]:
         shape, leading = self.spread or broadcast_shape(inputs), len(self.samples)
-        order = [*range(leading), *(leading + axis for axis in inputs[0].broadcast(shape).order)]
+        own = range(len(shape)) if self.spread else inputs[0].broadcast(shape).order
+        order = [*range(leading), *(leading + axis for axis in own)]
         return (Layout.dense(self.samples + shape, self.sampler.result, order, self.swapped),)
 
     def footprint(self, *inputs: Layout) -> Footprint:

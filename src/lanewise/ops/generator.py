@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from contextvars import copy_context
 from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Number
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,6 +35,7 @@ from lanewise.runtime.selection import CHOSEN
 
 _ARRAY_OF: dict[type, Any] = {float: np.array, np.float64: np.array, int: real_array}
 _ndarray, _trace, _chosen_target = np.ndarray, TRACE.get, CHOSEN.get
+_OTHER_NUMBERS = Decimal, Fraction, np.longdouble
 _ZERO, _ONE = np.array(0.0), np.array(1.0)
 
 
@@ -51,7 +55,11 @@ class Generator(np.random.Generator):
         self._next_seed = seeds_of(self.bit_generator)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.bit_generator,), getattr(self, "__dict__", None)
+        return type(self), (self.bit_generator,), getattr(self, "__dict__", None) or None
+
+    def __setstate__(self, attributes: Any) -> None:
+        """Only a subclass has any."""
+        vars(self).update(attributes)
 
     # In a fused function these run on a stand-in for `self`, so they only hand it on as the seed.
 
@@ -59,7 +67,9 @@ class Generator(np.random.Generator):
         return _POISSON.draw(self, (lam,), size)
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Any:
-        return _BINOMIAL.draw(self, (int(n) if isinstance(n, float) else n, p), size)
+        if type(n) is not int and issubclass(type(n), Number | list | tuple):
+            n = np.asarray(n, np.int64)
+        return _BINOMIAL.draw(self, (n, p), size)
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
         return _NORMAL.draw(self, (loc, scale), size)
@@ -166,6 +176,7 @@ class _Method:
         declaration = Declaration(
             sampler.method, options, sampler.names, self._describe, SEEDING, from_number=real_array
         )
+        declaration.function = self.draw
         self._dispatcher = with_dispatcher(declaration).dispatcher
         self._latest = self._dispatcher.latest
         self._gives_counts = issubclass(sampler, CountSampler)
@@ -199,7 +210,8 @@ class _Method:
         return result.item() if size is None and not result.ndim else result
 
     def _draw_any(self, generator: Generator, given: Any, size: Any, dtype: Any, out: Any) -> Any:
-        size = tuple(out.shape) if size is None and out is not None else size
+        given = tuple(float(x) if issubclass(type(x), _OTHER_NUMBERS) else x for x in given)
+        size = tuple(np.shape(out)) if size is None and out is not None else size
         trace = _trace()
         if trace is not None and size is None and not any(map(np.ndim, given)):
             return self._draw_number(trace, generator, given, dtype)
@@ -236,8 +248,9 @@ class _Method:
         leading = len(whole) - len(shape)
         if np.broadcast_shapes(whole, shape) != whole:
             raise ValueError(f"size={size!r} must hold the parameters, whose shape is {shape}")
-        sample = sample_of(sampler, whole[:leading], None, None, *layouts)
-        return sample if whole[leading:] == shape else replace(sample, spread=whole[leading:])
+        return replace(
+            sample_of(sampler, whole[:leading], None, None, *layouts), spread=whole[leading:]
+        )
 
 
 _POISSON, _BINOMIAL, _NORMAL = map(_Method, (_NumPyPoisson, _NumPyBinomial, _NumPyNormal))
