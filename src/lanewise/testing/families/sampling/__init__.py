@@ -125,7 +125,7 @@ class SamplerDefinition(DeclaredDefinition):
         if is_invalid.any():
             pairs = zip(self.arguments, given, strict=True)
             found = " and ".join(f"{name} of {x[is_invalid][0]}" for name, x in pairs)
-            return Refusal((), f"a {found} has no distribution", is_invalid)
+            return Refusal((), f"there is no distribution for {found}", is_invalid)
         return any_draws(self.law, call)
 
     def crop(self, call: Call, axis: int, kept: slice) -> Call:

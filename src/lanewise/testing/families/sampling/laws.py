@@ -61,9 +61,9 @@ def _within_rounding(stored: Array, held: Format, *sizes: Array) -> Pair:
     return widen(stored) - slack, widen(stored) + slack
 
 
-def _gamma_rounded_to(stored: Array, held: Format, *parameters: Array) -> Pair:
-    """Half the draws of a tiny shape underflow, and libraries flush or clamp them as they like."""
-    x, least = widen(stored), float(np.finfo(held.dtype).smallest_normal)
+def _gamma_rounded_to(stored: Array, held: Format, shape: Array, scale: Array) -> Pair:
+    """Half the draws of a tiny shape underflow, and libraries flush or clamp them, then scale."""
+    x, least = widen(stored), np.finfo(held.dtype).smallest_normal * np.maximum(1, 2 * scale)
     is_tiny = (x >= 0) & (x <= least)
     return np.where(is_tiny, -1, x), np.where(is_tiny, least, x)
 
