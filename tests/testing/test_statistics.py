@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from testing.judging import assert_caught, judge
 
 from lanewise.formats import format_of
 from lanewise.testing.definition.cases import Audience, Sweep
@@ -84,3 +85,18 @@ def test_a_fault_is_named(name, parameters, sampler, named):
     sample = sampler(np.random.default_rng(5), 2**17)
     rejections = draws_of(name, sample, *parameters).rejections(sample)
     assert any(named in each.expected for each in rejections)
+
+
+@pytest.mark.slow
+def test_check_judges_a_users_samplers():
+    def binomial(n, p, seed):
+        if np.isnan(n).any():
+            raise ValueError("n is NaN")
+        return np.random.default_rng(seed).binomial(n.astype("int64"), p.astype("float64"))
+
+    def gamma_that_forgets_small_shapes(shape, scale, seed):
+        return np.random.default_rng(seed).gamma(np.maximum(shape, 0.5), scale).astype(shape.dtype)
+
+    assert judge("binomial", binomial, dtype="float32").status == 0
+    report = judge("gamma", gamma_that_forgets_small_shapes, dtype="float32", only="distribution")
+    assert_caught(report, "value", "gamma distribution")

@@ -408,6 +408,8 @@ class DrawArguments(Arguments):
 
     def _stored(self, draws: Array) -> Array:
         """A sampler is timed to its own type of result, such as PyTorch's float counts."""
+        if self.to.kind == "int" and draws.dtype.kind == "f":
+            draws = np.where(np.isnan(draws), -1, draws)  # Each marks an invalid parameter.
         with np.errstate(invalid="ignore"):
             return draws.astype(self.to.dtype, copy=False)
 

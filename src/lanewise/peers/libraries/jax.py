@@ -194,6 +194,7 @@ class JaxPeer(Peer):
         def sample(key: Any, shape: Any, scale: Any) -> Any:
             return scale * jax.random.gamma(key, shape, gamma.shape, shape.dtype)
 
+        lacks(scale=(gamma.parameters[1] < 0).any())  # JAX never sees it.
         arrays = jax.random.key(gamma.seed), *gamma.parameters
         yield from self._compiled(("gamma", gamma.shape), sample, *arrays)
 
