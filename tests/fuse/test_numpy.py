@@ -113,6 +113,18 @@ WRITES = """
     y[0::2] = 1/ y[1::2] = B[:3]; y[B > 0] = V[K[B > 0] * (B[B > 0] > 0) + 9 * (B[B > 0] <= 0)]
     np.fill_diagonal(y, -1); y[1:-1, 1:] = 1; y = np.pad(y, 9)/ y[1:-1, 1:] += 1
     for i in range(1, 6): y[i] = y[i - 1] * 0.5 + B[i]; y = A * 1/ y[B > 0] = [1, 2, 3]
+    z = np.float32(y)/ z[0] = 0; np.fix(B, out=y); np.concatenate([B[3:], B[:3]], out=y)
+    np.stack([V] * 6, out=y); y[:, V > 0] = B[:, :1]; y[B > 0] = [1]; y = y[V[:6].argmax()]/ y += 1
+    m = np.eye(6, 8) > 0/ y[m] = B[m] * 3; y[np.arange(6) > 3] = B[:2]; y[np.arange(6) > 9] = B[:0]
+    y = np.arange(8.0)/ y[V > 0] = 0; y = np.linspace(0, 1, 8) * 2/ z = y[2:]/ z += V[2:]
+    y = np.array([1.0, 2])/ z = np.eye(2)/ z[0] = V[:2]/ np.asarray(y)[0] = V[0]/ y = y * z
+    z = np.arange(8.0)/ y = np.broadcast_arrays(z, B)[0]/ z[0] = 9/ y = y + B
+    y = V.max().reshape(()).T/ z = y/ z += 1; y = np.ascontiguousarray(V[V > 0]).max()
+    y = np.ones_like(V[V > 0]).sum() * float(np.zeros(2).sum() + 1); y = B.max().sum(0)
+    y = np.fmax.reduce(B, initial=np.nan); y = np.pad(V, 1, constant_values=(V[0], V[1]))
+    y = np.array([K[0, 0] * 0.5, 2**60 + 1], 'int64'); y = np.var(K[:3], 0, out=np.empty(8, 'int16'))
+    y = np.mean(K[:3].astype('float32'), 0, out=np.empty(8))
+    y = y * (1 + hasattr(y.sum(), '__len__') + 2 * hasattr(y, 'flags'))
     y = A * 1/ y[B > 0, 1] = 0; y = A * 1/ y[B > 0] /= B[B > 0][:, None]
 """
 
@@ -131,6 +143,13 @@ def test_a_write_is_seen_through_every_view(lines):
         ("z = B.ravel(); z += 1", TypeError, "out="),
         ("z = y.ravel(); z[0] = 1", TypeError, "another form"),
         ("z = y.ravel(); y[0] = 1; y = z", TypeError, "another form"),
+        ("z = y[V[:6].argmax()]; z[0] = 1", TypeError, "another form"),
+        ("z = y[V[:6].argmax()]; y[:] = 1; y = z", TypeError, "another form"),
+        ("z = y.astype(y.dtype, 'F', copy=False); z[0] = 1", TypeError, "another form"),
+        ("y = np.add(V[V > 0], 1, out=V[V < 0]).sum()", TypeError, "length depends"),
+        ("y = np.full_like(V[V > 0], V[V < 0]).sum()", TypeError, "length depends"),
+        ("y = np.clip(y, 0, 1, dtype='f8')", TypeError, "<string>:3: .* np.clip with dtype="),
+        ("y.shape = 48", TypeError, "reshape"),
         ("np.broadcast_to(y, (2, 6, 8))[0] = 1", ValueError, "read-only"),
         ("y = y[y > 0]", TypeError, "length depends"),
         ("y[y > 0] = B[B > 1]", TypeError, "length depends"),
@@ -151,6 +170,18 @@ def test_what_cannot_be_followed_is_refused(lines, error, message):
     function = define(f"def program(A, B, V, K):\n    y = B * 2\n    {lines}\n    return y")
     with pytest.raises(error, match=message):
         lw.fuse(function)(*arrays("float32"))
+
+
+def test_moving_elements_keeps_their_byte_order():
+    def moving(B):
+        y = np.zeros_like(B)
+        y[1:] = B[:-1]
+        moved = np.pad(B, 1), np.roll(B, 1), B.ravel(), B[[3, 0, 1, 5, 2, 2, 4, 0, 5, 1]]
+        return y, *moved, np.insert(B, 1, 0, 0), np.nan_to_num(B), np.pad(B, 1)[1:] + 1
+
+    B = np.arange(48, dtype=">f4").reshape(6, 8)
+    for expected, actual in zip(moving(B), lw.fuse(moving)(B), strict=True):
+        assert (actual.dtype, actual.tobytes()) == (expected.dtype, expected.tobytes())
 
 
 def test_an_index_out_of_range_leaves_out_as_it_was():

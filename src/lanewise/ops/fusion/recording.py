@@ -49,6 +49,8 @@ from lanewise.runtime.spec import Spec
 # A recording keeps the arrays that its function made, unless they are larger than this.
 _MOST_KEPT_BYTES = 32 << 20
 _MOST_SEARCHED_ITEMS = 1024
+# Each costs one more run of the function.
+_MOST_TRACED_TABLES = 64
 
 # A trace has one option, and its `words` are a function of its seed.
 _OPTIONS = inspect.Signature([inspect.Parameter("checks_first", inspect.Parameter.KEYWORD_ONLY)])
@@ -194,9 +196,10 @@ def record(
         return Recording(trace, returned, name, mode)
 
     # A run has a context of its own, so that no Ctrl-C can leave `TRACE` set.
-    refusal = None
-    for mode in list(RunMode)[first_mode : RunMode.REAL]:
-        trace = RunningTrace(defers_draws=True, reads_tables=mode is RunMode.READING_TABLES)
+    refusal, modes, traced_tables = None, list(RunMode)[first_mode : RunMode.REAL], list[int]()
+    while modes:
+        mode = modes.pop(0)
+        trace = RunningTrace(True, mode is RunMode.READING_TABLES, traced_tables)
         scope = Scope(trace, len(given), mode is not RunMode.TRACING_TABLES, opened)
         arrays = _traced_arguments(scope, labels, given)
         try:
@@ -208,6 +211,16 @@ def record(
             recording = copy_context().run(run, scope.trace, mode, callee, values)
             scope.finish()
         except (OutOfScope, Exception):
+            written = trace.written_table
+            if (
+                written
+                and written not in traced_tables
+                and len(traced_tables) < _MOST_TRACED_TABLES
+            ):
+                # Tracing it may change the numbers of the tables that are made after it.
+                traced_tables = [*(number for number in traced_tables if number < written), written]
+                modes.insert(0, mode)
+                continue
             if opened:
                 raise OutOfScope from None
             refusal = None if scope.has_left else scope.trace.refusal

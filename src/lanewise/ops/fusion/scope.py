@@ -69,6 +69,7 @@ _IMPURE_NAMES = frozenset({
     "savez_compressed", "set_printoptions", "setbufsize", "seterr", "seterrcall",
 })  # fmt: skip
 _OWN_BUILTINS = {id(print): "_print", id(type): "_type", id(super): "_super"}
+_OWN_BUILTINS[id(hasattr)] = "_hasattr"
 _INDEX_HELPERS = np.r_, np.c_, np.s_, np.mgrid, np.ogrid
 _ROUTINES = FunctionType, BuiltinFunctionType, type(np.where), type
 # Code that has these instructions, or uses these names, can get past the stand-ins.
@@ -385,6 +386,10 @@ class Scope:
         """To import a module a second time does nothing, so a later call need not."""
         module = __import__(name, *details, **options)
         return self.stand_in(module, self.guards.constant(module), name)
+
+    def _hasattr(self, value: Any, name: str) -> bool:
+        """One class stands for both arrays and scalars, which have different attributes."""
+        return hasattr(value.__class__ if type(value) is Tracer else value, name)
 
     def _type(self, value: Any) -> Any:
         if type(value) is StandIn:

@@ -7,7 +7,9 @@ from functools import lru_cache
 
 from lanewise.kernels.indexing import IndexMap
 from lanewise.kernels.planner.graph import Assembled, TracedValue, Viewed
+from lanewise.ops.fusion.promotion import cast_value
 from lanewise.ops.fusion.trace import CACHED_STEPS, traced_call
+from lanewise.runtime.libraries.numpy import dtype_of
 
 # A write is compared with this many earlier ones, so that a loop of writes takes linear time.
 _MOST_PIECES = 256
@@ -87,4 +89,7 @@ def viewed(value: TracedValue, view: IndexMap) -> TracedValue:
 
 def assembled(pieces: dict[IndexMap, TracedValue], has_background: bool = False) -> TracedValue:
     work = Assembled(tuple(pieces), has_background)
-    return traced_call("an assignment", work, tuple(pieces.values())).results[0]
+    (whole,) = traced_call("an assignment", work, tuple(pieces.values())).results
+    # Pieces are put together in the machine's byte order, but the array keeps their own.
+    own = next(iter(pieces.values())).layout
+    return cast_value(whole, dtype_of(own), name="") if own.swapped else whole

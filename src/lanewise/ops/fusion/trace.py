@@ -6,7 +6,7 @@ Calls and values are cached, so a run that repeats an earlier one builds the ver
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from types import FrameType
@@ -61,10 +61,19 @@ def user_line() -> str:
 
 
 class Trace:
-    def __init__(self, defers_draws: bool = False, reads_tables: bool = False) -> None:
+    def __init__(
+        self,
+        defers_draws: bool = False,
+        reads_tables: bool = False,
+        traced_tables: Collection[int] = (),
+    ) -> None:
         self.reads_tables = reads_tables
         """Whether a small array that is no argument stays real, so that Python can read it."""
         self.has_made_an_array = False
+        self.tables_made, self.traced_tables = 0, traced_tables
+        """Arrays that it makes of known values are counted, and are real unless listed here."""
+        self.written_table: int | None = None
+        """The number of one that it tried to put traced values in. The next run will trace it."""
         self.arrays: list[Any] = []
         self.names: list[str] = []
         self.inputs: list[TracedValue] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -36,6 +37,7 @@ TYPE_REPLACEMENTS: dict[Any, Any] = {}
 _OUTSIDE = "do that before or after the call"
 # NumPy looks for these on any object, and then calls `__array__`.
 _PROBED = "__array_interface__", "__array_struct__", "__array_priority__", "__array_wrap__"
+_ARGUMENT_NOT_TAKEN = re.compile(r"\(\) (got an unexpected keyword|takes .* positional|missing \d)")
 # A loop over an array is unrolled, so each row adds its calls to the trace.
 _MOST_ROWS = 1024
 
@@ -138,6 +140,10 @@ class Tracer:
         self.run.depends_on_shapes = True
         return self.extents
 
+    @shape.setter
+    def shape(self, _: Any) -> None:
+        refuse("assign to an array's .shape", "write x = x.reshape(shape)")
+
     @property
     def ndim(self) -> int:
         return len(self.extents) - (len(self.selection.axes) - 1 if self.selection else 0)
@@ -181,6 +187,12 @@ class Tracer:
         result.selection = self.selection
         return result
 
+    def twin(self, value: TracedValue | None = None) -> Tracer:
+        """An array that may share its memory. After a write to either, the other is refused."""
+        result = Tracer(self.run, self.storage.twin(value or self.traced_value), self.is_scalar)
+        result.selection = self.selection
+        return result
+
     def astype(
         self,
         dtype: Any,
@@ -189,14 +201,14 @@ class Tracer:
         subok: bool = True,
         copy: bool = True,
     ) -> Tracer:
-        """`order` changes no value, so it is ignored."""
         try:
             format_of(dtype)
         except (TypeError, ValueError) as error:
             raise self.run.refused(error) from None
         if np.empty(0, self.dtype).astype(dtype, casting=casting).dtype != self.dtype:
             return self.holding(cast_value(self.traced_value, dtype))
-        return self.copy() if copy else self
+        # Whether an array already has a given order, and so is not copied, depends on its strides.
+        return self.copy() if copy else self if order == "K" else self.twin()
 
     def copy(self, order: Any = "C") -> Tracer:
         return self.holding(self.traced_value)
@@ -209,8 +221,9 @@ class Tracer:
             refuse(f"store {result.dtype} in an array of {self.dtype}", "write y = y + x")
         if np.broadcast_shapes(result.extents, self.extents) != self.extents:
             raise ValueError(f"a result of shape {result.extents} does not fit in {self.extents}")
-        if result.selection is not None and self.selection is None:
+        if self.selection is None:
             result.require_whole()
+        shared_selection([self, result])
         self.write(result)
         return self
 
@@ -286,7 +299,14 @@ class Tracer:
     def __array_function__(self, function: Any, _: Any, arguments: Any, keywords: Any) -> Any:
         if function not in FUNCTIONS:
             refuse(f"call {function.__module__.replace('numpy', 'np')}.{function.__name__}")
-        return FUNCTIONS[function](*arguments, **keywords)
+        try:
+            return FUNCTIONS[function](*arguments, **keywords)
+        except TypeError as error:
+            # NumPy has checked the call already, so this is an argument that only NumPy takes.
+            if not _ARGUMENT_NOT_TAKEN.search(str(error)):
+                raise
+        given = ", ".join(f"{keyword}=" for keyword in keywords) or "that many arguments"
+        refuse(f"call np.{function.__name__} with {given}")
 
     def __getattr__(self, name: str) -> Any:
         if name in _PROBED or not hasattr(np.ndarray, name):
@@ -346,6 +366,20 @@ def traced(operand: Any) -> Tracer:
     return Tracer(trace, Storage(value_of(trace, operand), is_given=True))
 
 
+def into(out: Any, result: Tracer, casting: Any = "same_kind") -> Tracer:
+    """Stores a result in the `out` of one of NumPy's functions."""
+    (out,) = out if type(out) is tuple else (out,)
+    return written_to(out).update(result, casting)
+
+
+def written_to(array: Any) -> Tracer:
+    """The array, which is about to be given values that only a tracer can hold."""
+    if type(array) is not Tracer:
+        TRACE.get().written_table = getattr(array, "number_in_trace", None)
+        refuse("write to this array", "write to one that np.empty or np.zeros has made")
+    return array
+
+
 def holds_a_tracer(item: Any) -> bool:
     return any(map(holds_a_tracer, item)) if type(item) in (list, tuple) else type(item) is Tracer
 
@@ -392,20 +426,21 @@ def shared_selection(operands: Sequence[Any]) -> Selection | None:
     first = next((x for x in operands if type(x) is Tracer and x.selection is not None), None)
     if first is None or (selection := first.selection) is None:
         return None
-    for operand in operands:
-        if type(operand) is Tracer and operand.selection is not None:
-            theirs, are_alike = operand.selection, len(operand.extents) == len(first.extents)
-            pairs = (
-                are_alike
-                and theirs.axes == selection.axes
-                and _is_same(selection.mask, theirs.mask)
-            )
-        else:
-            rank = 0 if type(operand) is OpenNumber else np.ndim(operand)
-            pairs = rank <= len(first.extents) - selection.axes.stop
-        if not pairs:
-            first.require_whole()
+    if not all(_pairs_with(selection, len(first.extents), operand) for operand in operands):
+        first.require_whole()
     return selection
+
+
+def _pairs_with(selection: Selection, rank: int, operand: Any) -> bool:
+    """Whether an operand has the same selection, or is broadcast along the selected elements."""
+    if type(operand) is Tracer and (theirs := operand.selection) is not None:
+        are_alike = len(operand.extents) == rank and theirs.axes == selection.axes
+        return are_alike and _is_same(selection.mask, theirs.mask)
+    later_axes = rank - selection.axes.stop
+    if type(operand) is OpenNumber or np.ndim(operand) <= later_axes:
+        return True
+    shape = np.shape(operand)
+    return len(selection.axes) == 1 and len(shape) <= rank and shape[-later_axes - 1] == 1
 
 
 def _is_same(first: TracedValue, second: TracedValue) -> bool:

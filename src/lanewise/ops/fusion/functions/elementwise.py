@@ -12,10 +12,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from lanewise.formats import format_of
 from lanewise.kernels.ufuncs import UFUNC_NAMES
-from lanewise.ops.fusion.functions.indexing import as_type, into, with_axes_after
+from lanewise.ops.fusion.functions.indexing import as_type, with_axes_after
 from lanewise.ops.fusion.functions.shapes import MOST_PIECES, along, concatenate, ravel, view_by
 from lanewise.ops.fusion.promotion import ufunc_named
-from lanewise.ops.fusion.tracer import FUNCTIONS, Tracer, apply, implements, refuse, traced
+from lanewise.ops.fusion.tracer import FUNCTIONS, Tracer, apply, implements, into, refuse, traced
 
 
 @implements(np.ufunc.__call__)
@@ -139,7 +139,7 @@ def _round(a: Tracer, decimals: int = 0, out: Any = None) -> Tracer:
 
 @implements(np.fix)
 def _fix(x: Tracer, out: Any = None) -> Any:
-    return _ufunc(np.trunc, x, out=out and (out,))
+    return _ufunc(np.trunc, x, out=None if out is None else (out,))
 
 
 @implements(np.nan_to_num)
@@ -156,6 +156,7 @@ def _nan_to_num(
             (x == -np.inf, limits.min if neginf is None else neginf),
         ):
             result = apply("where", is_special, as_type(number, x.dtype, is_traced=False), result)
+    result = result.astype(x.dtype, copy=False)
     return x.holding(result.traced_value) if copy or x.is_scalar else x.update(result)
 
 
@@ -270,7 +271,7 @@ def _slope(x: Tracer, axis: int, step: Any, edge_order: int, dtype: Any) -> Trac
     else:
         first = -1.5 / step * at(0) + 2.0 / step * at(1) + -0.5 / step * at(2)
         last = 0.5 / step * at(-3) + -2.0 / step * at(-2) + 1.5 / step * at(-1)
-    return concatenate([part.astype(dtype) for part in (first, middle, last)], axis)
+    return concatenate([part.astype(dtype) for part in (first, middle, last)], axis, dtype=dtype)
 
 
 @implements(np.unwrap)

@@ -30,10 +30,12 @@ from lanewise.ops.fusion.tracer import (
     apply,
     holds_a_tracer,
     implements,
+    into,
     made,
     refuse,
     shared_selection,
     traced,
+    written_to,
 )
 from lanewise.ops.open_numbers import OpenNumber
 
@@ -99,11 +101,13 @@ def _getitem(x: Tracer, key: Any) -> Tracer:
     arrays = [place for place, item in enumerate(items) if _is_array(item)]
     if len(arrays) == 1 and _is_mask(mask := items[arrays[0]]) and type(mask) is Tracer:
         return _selected(_view(x, items), mask, _mask_axis(items, arrays[0]))
-    if arrays:
+    if not all(type(items[place]) is Tracer and items[place].is_scalar for place in arrays):
         return _gathered(x, items)
-    view = _view(x, items)
-    is_scalar = not view.ndim and not any(item is ... for item in items)
-    return made(view.traced_value, is_scalar=True) if is_scalar else view
+    picked = _gathered(x, items) if arrays else _view(x, items)
+    if not picked.ndim and not any(item is ... for item in items):
+        return made(picked.traced_value, is_scalar=True)
+    # A computed integer, as in `y[x.argmax()]`, gives a view too, but of a place not yet known.
+    return x.twin(picked.traced_value) if arrays else picked
 
 
 def _mask_axis(items: Sequence[Any], place: int) -> int:
@@ -134,12 +138,8 @@ def _selected(x: Tracer, mask: Tracer, first_axis: int) -> Tracer:
 def _within_selection(x: Tracer, selection: Selection, key: Any) -> Tracer:
     """Its other axes can be indexed, as in `speed[moving][:, None]`."""
     first, *others = _items_of(key, x.ndim)
-    if (
-        selection.first_axis
-        or type(first) is not slice
-        or first != _ALL
-        or any(map(_is_array, others))
-    ):
+    keeps_all = not selection.first_axis and type(first) is slice and first == _ALL
+    if not keeps_all or any(map(_is_array, others)):
         x.require_whole()
     whole = Tracer(x.run, x.storage)
     whole.index_map = x.index_map
@@ -240,7 +240,7 @@ def lookup(table: Tracer, indices: Sequence[Any], complaint: Complaint | None = 
     operands = *(x.traced_value for x in arrays), _native(table).traced_value
     result = made(traced_call("take", work, operands).results[0], is_scalar=not shape)
     result.selection = selection
-    return result
+    return result if result.is_scalar else result.astype(table.dtype, copy=False)
 
 
 def _native(x: Tracer) -> Tracer:
@@ -266,32 +266,40 @@ def _setitem(x: Tracer, key: Any, values: Any) -> None:
     target = x if is_whole_mask else _view(x, items)
     if not arrays:
         return assign(target, values)
-    mask, values = traced(items[arrays[0]]), as_type(values, x.dtype, is_traced=False)
-    selected = _selected(target, mask, 0 if is_whole_mask else _mask_axis(items, arrays[0]))
-    selection = selected.selection
-    assert selection is not None
-    shared_selection([selected, values])
-    whole = made(values.traced_value) if type(values) is Tracer else values
-    target.update(
-        made(
-            apply(
-                "where", selection.spread(len(target.extents)), whole, made(target.traced_value)
-            ).traced_value
-        )
-    )
-    return None
+    first_axis = 0 if is_whole_mask else _mask_axis(items, arrays[0])
+    return _assign_where(target, items[arrays[0]], first_axis, values)
+
+
+def _assign_where(target: Tracer, mask: Any, first_axis: int, given: Any) -> None:
+    """`target[mask] = given`, for a mask that starts at that axis."""
+    values = as_type(given, target.dtype, is_traced=False)
+    selected = _selected(target, traced(mask), first_axis)
+    assert selected.selection is not None
+    if type(mask) is not Tracer and np.ndim(values) > target.ndim - first_axis - mask.ndim:
+        values = _put_in_place(values, mask, first_axis, target.shape)
+    else:
+        shared_selection([selected, values])
+    new = made(values.traced_value) if type(values) is Tracer else values
+    where = selected.selection.spread(len(target.extents))
+    target.update(apply("where", where, new, made(target.traced_value)))
+
+
+def _put_in_place(values: Tracer, mask: Any, axis: int, shape: Sequence[int]) -> Tracer:
+    """Each of the values at the place that a known mask gives it. Other places may hold any."""
+    count = np.count_nonzero(mask)
+    values = view_by(np.broadcast_to, values, (*shape[:axis], count, *shape[axis + mask.ndim :]))
+    places = np.maximum(np.cumsum(mask).reshape(mask.shape) - 1, 0)
+    return _take(values, places, axis) if count else full(shape, 0, values.dtype)
 
 
 def _assign_each(x: Tracer, items: list[Any], arrays: Sequence[int], values: Any) -> None:
     """A short list of known indices, such as `[0, -1]`, is that many assignments."""
     place = arrays[0]
     indices = items[place]
-    if (
-        len(arrays) > 1
-        or type(indices) is Tracer
-        or indices.ndim != 1
-        or len(indices) > MOST_PIECES
-    ):
+    is_short_list = (
+        type(indices) is not Tracer and indices.ndim == 1 and indices.size <= MOST_PIECES
+    )
+    if len(arrays) > 1 or not is_short_list:
         refuse("assign through an array of indices", "assign through slices or a mask")
     axis = _mask_axis(items, place)
     spread = made(_gathered(x, items).traced_value)
@@ -323,13 +331,8 @@ def assign(target: Tracer, values: Any) -> None:
 
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    if type(dst) is not Tracer:
-        refuse("write to an array that it did not make", "make it with np.empty or np.zeros")
-    np.copyto(
-        np.empty(0, dst.dtype),
-        src if type(src) in (int, float) else np.empty(0, traced(src).dtype),
-        casting,
-    )
+    model = src if type(src) in (int, float) else np.empty(0, traced(src).dtype)
+    np.copyto(np.empty(0, written_to(dst).dtype), model, casting)
     assign(dst, src if where is True else apply("where", where, as_type(src, dst.dtype), dst))
 
 
@@ -351,14 +354,6 @@ def _take(
     return result if out is None else into(out, result)
 
 
-def into(out: Any, result: Tracer, casting: Any = "same_kind") -> Tracer:
-    """Stores a result in the `out` of one of NumPy's functions."""
-    (out,) = out if type(out) is tuple else (out,)
-    if type(out) is not Tracer:
-        refuse("write to an array that it did not make", "make it with np.empty or np.zeros")
-    return out.update(result, casting)
-
-
 @implements(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tracer:
     x, picks = ravel(arr) if axis is None else traced(arr), traced(indices)
@@ -376,7 +371,7 @@ def _diagonal(a: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tra
     ]
     places = np.arange(min(planes.shape[-2:]))
     # NumPy's is a view, so a write to the array must not go unseen.
-    result = Tracer(a.run, a.storage.twin(planes[..., places, places].traced_value))
+    result = a.twin(planes[..., places, places].traced_value)
     result.is_writable = False
     return result
 
@@ -405,7 +400,7 @@ def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
 
 @implements(np.choose, np.ndarray.choose)
 def _choose(a: Any, choices: Any) -> Tracer:
-    index, *options = np.broadcast_arrays(traced(a), *choices)
+    index, *options = np.broadcast_arrays(traced(a), *map(traced, choices))
     dtype = np.result_type(*(x if type(x) in (int, float) else traced(x).dtype for x in choices))
     result: Any = options[0].astype(dtype)
     for number, option in enumerate(options[1:], 1):

@@ -27,7 +27,9 @@ from lanewise.ops.fusion.tracer import (
     implements,
     made,
     refuse,
+    shared_selection,
     traced,
+    written_to,
 )
 from lanewise.ops.open_numbers import OpenNumber
 
@@ -37,6 +39,16 @@ class LookupTable(np.ndarray[Any, Any]):
 
     In all else it is a NumPy array, so Python can use its values.
     """
+
+    number_in_trace: int | None = None
+    """Which of the run's tables it is, or is a view or a copy of."""
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.number_in_trace = getattr(source, "number_in_trace", None)
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        target: Any = written_to(self) if holds_a_tracer((key, values)) else super()
+        target.__setitem__(key, values)
 
     def __getitem__(self, key: Any) -> Any:
         return traced(self)[key] if holds_a_tracer(key) else super().__getitem__(key)
@@ -51,11 +63,22 @@ class LookupTable(np.ndarray[Any, Any]):
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         if Tracer in types:
             return NotImplemented
-        return _as_table(super().__array_function__(function, types, arguments, options))
+        result = super().__array_function__(function, types, arguments, options)
+        return _as_table(result, source=self)
 
 
-def _as_table(array: Any) -> Any:
-    return array.view(LookupTable) if type(array) is np.ndarray and array.ndim else array
+def _as_table(array: Any, source: Any = None) -> Any:
+    """A table, or else a tracer if an earlier run has shown that traced values are put in it."""
+    if type(array) is not np.ndarray or not array.ndim or (trace := TRACE.get()) is None:
+        return array
+    table = array.view(LookupTable)
+    if isinstance(source, np.ndarray) and np.may_share_memory(source, array):
+        # A view is real for as long as its base is, since each must see a write to the other.
+        table.number_in_trace = getattr(source, "number_in_trace", None)
+        return table
+    trace.tables_made += 1
+    table.number_in_trace = trace.tables_made
+    return traced(array).copy() if trace.tables_made in trace.traced_tables else table
 
 
 def _replaces(original: Any, function: Callable[..., Any]) -> None:
@@ -75,13 +98,14 @@ def _filled(shape: Any, fill_value: Any, dtype: Any) -> Any:
     extents = np.empty(shape, np.dtype([])).shape
     trace, dtype = TRACE.get(), np.dtype(dtype)
     is_small = math.prod(extents) * dtype.itemsize <= MOST_TABLE_BYTES
-    is_kernel_type = dtype.name in FORMATS and dtype.isnative
-    if not _is_traced(fill_value) and (not is_kernel_type or (is_small and trace.reads_tables)):
+    stays_real = dtype.name not in FORMATS or (is_small and trace.reads_tables)
+    if stays_real and not _is_traced(fill_value):
         return _as_table(np.full(shape, fill_value, dtype))
     trace.has_made_an_array = True
     if not _is_traced(fill_value):
         fill_value = np.full(np.shape(fill_value), fill_value, dtype)
-    fill = as_type(fill_value, dtype)
+    fill = as_type(fill_value, dtype).astype(dtype, copy=False)
+    fill.require_whole()
     np.broadcast_to(np.broadcast_to(0, fill.extents), extents)
     return made(broadcast(fill, extents).traced_value)
 
@@ -111,9 +135,10 @@ def _full_like(
     **where: Any,
 ) -> Any:
     result = _filled(a.extents if shape is None else shape, fill_value, dtype or a.dtype)
-    if shape is None and type(result) is Tracer:
-        result.selection = a.selection
-    return result
+    if shape is not None or a.selection is None:
+        return result
+    shared_selection([a, fill_value])
+    return a.holding(traced(result).traced_value)
 
 
 def _like(value: int, a: Tracer, *arguments: Any, **options: Any) -> Any:
@@ -134,17 +159,24 @@ def _converted(original: Any, a: Any, dtype: Any = None, *arguments: Any, **opti
     """`np.array`, `np.asarray` and their kin."""
     if not holds_a_tracer(a):
         result = original(a, dtype, *arguments, **options)
-        return result if result is a else _as_table(result)
-    x = traced(a)
+        return result if result is a else _as_table(result, source=a)
+    x = traced(a) if dtype is None or type(a) is Tracer else _stacked_as(a, dtype)
     x = x.astype(dtype or x.dtype, copy=bool(options.get("copy", original is np.array)))
     if x.is_scalar:
         x = made(x.traced_value)
     must_be_dense = original in (np.ascontiguousarray, np.asfortranarray) or "order" in options
     if x is a and (must_be_dense or arguments):
         # Whether NumPy copies it depends on its strides.
-        x = Tracer(x.run, x.storage.twin(x.traced_value))
+        x = x.twin()
     rank = max(options.get("ndmin", 0), original in (np.ascontiguousarray, np.asfortranarray))
     return view_by(lambda model: model[(None,) * (rank - x.ndim)], x) if x.ndim < rank else x
+
+
+def _stacked_as(items: Any, dtype: Any) -> Tracer:
+    """Each item goes straight to the type, and not through one that all the items share."""
+    if type(items) is Tracer or not holds_a_tracer(items):
+        return as_type(items, dtype)
+    return traced([_stacked_as(item, dtype) for item in items])
 
 
 for _maker in np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.asfortranarray:
@@ -161,7 +193,7 @@ class _ScalarType(type):
 
     def __call__(cls, *arguments: Any) -> Any:
         if holds_a_tracer(arguments):
-            x = traced(*arguments).astype(cls.__base__)
+            x = traced(*arguments).astype(cls.__base__, copy=False)
             return x if x.ndim else made(x.traced_value, is_scalar=True)
         return cls.__bases__[0](*arguments)
 
@@ -250,7 +282,7 @@ def _view(a: Tracer, dtype: Any = None) -> Tracer:
     (value,) = traced_call(
         "view", Map(_Reinterpreted(format), (format,)), (a.traced_value,)
     ).results
-    return Tracer(a.run, a.storage.twin(value), a.is_scalar)
+    return a.twin(value)
 
 
 def _asked_of_types(function: Any, *arguments: Any, **options: Any) -> Any:

@@ -16,7 +16,6 @@ from lanewise.kernels.ufuncs import UFUNC_NAMES, Ufunc
 from lanewise.ops.fusion.functions.indexing import (
     as_type,
     checked,
-    into,
     positions,
     with_axes_after,
 )
@@ -27,6 +26,7 @@ from lanewise.ops.fusion.tracer import (
     Tracer,
     apply,
     implements,
+    into,
     made,
     refuse,
     traced,
@@ -46,7 +46,8 @@ class Reduction:
     def __init__(self, a: Any, axis: Any, keepdims: Any = False, where: Any = True) -> None:
         given = traced(a)
         self._keepdims, self._selection = keepdims, given.selection
-        self.axes = normalize_axis_tuple(range(given.ndim) if axis is None else axis, given.ndim)
+        is_all = axis is None or (not given.ndim and axis in (0, -1))
+        self.axes = normalize_axis_tuple(range(given.ndim) if is_all else axis, given.ndim)
         self.x, self.mask = made(given.traced_value), None
         if where is not True:
             given.require_whole()
@@ -189,6 +190,11 @@ def _loop_type(x: Tracer, dtype: Any, out: Any) -> Any:
     return np.result_type(x.dtype, out.dtype) if dtype is None and out is not None else dtype
 
 
+def _as_in(out: Any, total: Tracer) -> Tracer:
+    """NumPy stores a total in the `out`, and divides it there."""
+    return total if out is None else total.astype(out.dtype, copy=False)
+
+
 def _mean(
     skips_nan: bool,
     a: Any,
@@ -201,9 +207,8 @@ def _mean(
 ) -> Tracer:
     over = _reduction(skips_nan, a, axis, keepdims, where)
     if dtype is not None or over.x.dtype != np.float16 or skips_nan:
-        return over.finish(
-            _divided(over.sum(over.x, _float_type(over.x, dtype)), over.count()), out
-        )
+        total = over.sum(over.x, _loop_type(over.x, _float_type(over.x, dtype), out))
+        return over.finish(_divided(_as_in(out, total), over.count()), out)
     # NumPy rounds a scalar straight to float16, but an array to float32 first.
     is_scalar = len(over.axes) == over.x.ndim and not keepdims
     mean = _divided(over.sum(over.x, np.float32), over.count(), np.float16 if is_scalar else None)
@@ -229,7 +234,8 @@ def _var(
     is_nan_form = skips_nan and x.dtype.kind == "f"
     deviation = deviation.astype(x.dtype) if is_nan_form else deviation
     freedom = count - (ddof if correction is None else correction)
-    variance = _divided(over.sum(deviation * deviation, dtype), np.maximum(freedom, 0))
+    total = over.sum(deviation * deviation, _loop_type(deviation, dtype, out))
+    variance = _divided(_as_in(out, total), np.maximum(freedom, 0))
     if is_nan_form:
         variance = apply("where", freedom <= 0, variance.dtype.type(np.nan), variance)
     return over.finish(variance, out)
@@ -258,10 +264,13 @@ def _extreme(
     present = over.mask
     if skips_nan:
         over.leave_out_nan()
-    result = over.extreme(over.x, greatest, initial)
-    if initial is None and over.mask is not present:
+    if over.mask is present:
+        result = over.extreme(over.x, greatest, initial)
+    else:
+        first = as_type(np.nan if initial is None else initial, over.x.dtype, is_traced=False)
         has_number = over.extreme(over.x == over.x, greatest=True)
-        result = apply("where", has_number, result, result.dtype.type(np.nan))
+        result = apply("where", has_number, over.extreme(over.x, greatest), first)
+        result = result if initial is None else apply(("fmin", "fmax")[greatest], result, first)
     over.mask = present
     return over.finish(over.requiring_elements(result, problem) if initial is None else result, out)
 

@@ -15,7 +15,16 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from lanewise.kernels.indexing import IndexMap, MappedAxis
 from lanewise.ops.fusion.storage import assembled, viewed
-from lanewise.ops.fusion.tracer import FUNCTIONS, Tracer, implements, made, refuse, traced
+from lanewise.ops.fusion.tracer import (
+    FUNCTIONS,
+    Tracer,
+    holds_a_tracer,
+    implements,
+    into,
+    made,
+    refuse,
+    traced,
+)
 
 _NO_BYTES = np.empty(1, np.dtype([]))
 # Each piece is a loop of its own, so an array that is cut into more is better read as a table.
@@ -58,6 +67,8 @@ def view_by(function: Callable[..., Any], a: Any, *arguments: Any, **options: An
         return (x.copy() if x.is_scalar else x).through(view, taken.flags.writeable)
 
     taken = function(model, *arguments, **options)
+    if x.is_scalar and function.__name__ in ("transpose", "squeeze"):
+        return x
     return type(taken)(map(of, taken)) if isinstance(taken, list | tuple) else of(taken)
 
 
@@ -76,7 +87,7 @@ FUNCTIONS[np.size] = lambda a, axis=None: np.size(np.broadcast_to(0, a.shape), a
 
 
 def _at_least(function: Any, *arrays: Any) -> Any:
-    views = tuple(view_by(function, array) for array in arrays)
+    views = tuple(view_by(function, x) if holds_a_tracer(x) else function(x) for x in arrays)
     return views[0] if len(views) == 1 else views
 
 
@@ -95,14 +106,16 @@ def along(x: Tracer, axis: int, key: int | slice | None) -> Tracer:
 
 
 def full(shape: Sequence[int], value: Any, dtype: Any) -> Tracer:
-    return made(broadcast(traced(np.array(value, dtype)[()]), shape).traced_value)
+    number = traced(np.array(value, dtype)[()]).astype(dtype, copy=False)
+    return made(broadcast(number, shape).traced_value)
 
 
 @implements(np.broadcast_arrays)
-def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Tracer, ...]:
-    tracers = list(map(traced, arrays))
-    shape = np.broadcast_shapes(*(x.shape for x in tracers))
-    return tuple(x if x.shape == shape else broadcast(x, shape) for x in tracers)
+def _broadcast_arrays(*arrays: Any, subok: bool = False) -> tuple[Any, ...]:
+    """A real array gives a real view, which sees what is later written to that array."""
+    given = [x if isinstance(x, np.ndarray) else traced(x) for x in arrays]
+    shape = np.broadcast_shapes(*(x.shape for x in given))
+    return tuple(x if x.shape == shape else np.broadcast_to(x, shape, subok=True) for x in given)
 
 
 @implements(np.meshgrid)
@@ -127,6 +140,8 @@ def _reshape(
         return transposed
     if order != "C":
         refuse(f"use the order {order!r}, which depends on strides", "write order='C' or 'F'")
+    if x.is_scalar and not new:
+        return x
     if not x.size:
         return full(new, 0, x.dtype)
     if (view := IndexMap.splitting(old, new)) is not None:
@@ -137,7 +152,7 @@ def _reshape(
     read, written = IndexMap.splitting(old, fine), IndexMap.splitting(new, fine)
     if read is None or written is None:
         return _reshape(_reshape(x, -1), new)
-    return Tracer(x.run, x.storage.twin(assembled({written: viewed(x.traced_value, read)})))
+    return x.twin(assembled({written: viewed(x.traced_value, read)}))
 
 
 @implements(np.ndarray.reshape)
@@ -150,7 +165,7 @@ def ravel(a: Any, order: str = "C") -> Tracer:
     x = traced(a)
     flat = _reshape(x, -1, order)
     # NumPy copies an array whose elements are not adjacent, even one that has a single axis.
-    return Tracer(x.run, x.storage.twin(flat.traced_value)) if flat.storage is x.storage else flat
+    return flat.twin() if flat.storage is x.storage else flat
 
 
 FUNCTIONS[np.ndarray.flatten] = lambda a, order="C": _reshape(a, -1, order, copy=True)
@@ -158,8 +173,15 @@ FUNCTIONS[np.ndarray.flatten] = lambda a, order="C": _reshape(a, -1, order, copy
 
 @implements(np.concatenate)
 def concatenate(
-    arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
+    arrays: Iterable[Any],
+    axis: int | None = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
 ) -> Tracer:
+    if out is not None:
+        return into(out, concatenate(arrays, axis, dtype=out.dtype, casting=casting))
     parts = [ravel(x) if axis is None else traced(x) for x in arrays]
     axis = 0 if axis is None else axis
     models = [np.empty(x.shape, _NO_BYTES.dtype) for x in parts]
@@ -189,11 +211,11 @@ def _of_pieces(
 
 
 @implements(np.stack)
-def _stack(arrays: Iterable[Any], axis: int = 0, **options: Any) -> Tracer:
+def _stack(arrays: Iterable[Any], axis: int = 0, out: Any = None, **options: Any) -> Tracer:
     parts = list(map(traced, arrays))
     if len({x.shape for x in parts}) > 1:
         raise ValueError("all input arrays must have the same shape")
-    return concatenate([view_by(np.expand_dims, x, axis) for x in parts], axis, **options)
+    return concatenate([view_by(np.expand_dims, x, axis) for x in parts], axis, out, **options)
 
 
 @implements(np.hstack)
@@ -227,9 +249,8 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tracer:
     new = traced(values if type(values) is Tracer else np.array(values, x.dtype)).astype(x.dtype)
     new = view_by(np.moveaxis, new.reshape((1,) * (x.ndim - new.ndim) + new.shape), 0, axis)
     new = view_by(np.broadcast_to, new, (*x.shape[:axis], new.shape[axis], *x.shape[axis + 1 :]))
-    return concatenate(
-        (along(x, axis, slice(place)), new, along(x, axis, slice(place, None))), axis
-    )
+    before, after = along(x, axis, slice(place)), along(x, axis, slice(place, None))
+    return concatenate((before, new, after), axis, dtype=x.dtype)
 
 
 def rearranged(x: Tracer, runs: dict[int, Runs]) -> Tracer:
@@ -291,6 +312,9 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         refuse(f"pad in the mode {mode!r}")
     if options.get("reflect_type", "even") != "even":
         refuse("pad with reflect_type='odd'")
+    if isinstance(pad_width, dict):
+        ends = {normalize_axis_index(axis, x.ndim): each for axis, each in pad_width.items()}
+        pad_width = [np.broadcast_to(ends.get(axis, 0), 2) for axis in range(x.ndim)]
     given = options.pop("constant_values", 0) if mode == "constant" else 0
     # NumPy checks the other arguments, and works out the widths.
     np.pad(np.ones([min(n, 1) for n in x.shape]), np.minimum(pad_width, 1), mode, **options)
@@ -298,7 +322,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if mode != "constant":
         pairs = enumerate(zip(x.shape, widths, strict=True))
         return rearranged(x, {axis: _padded_runs(n, ends, mode) for axis, (n, ends) in pairs})
-    fills = np.broadcast_to(given if type(given) is Tracer else np.asarray(given), (x.ndim, 2))
+    fills = np.broadcast_to(traced(given) if holds_a_tracer(given) else given, (x.ndim, 2))
     inner = [range(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True)]
     whole = [range(each.stop + after) for each, (_, after) in zip(inner, widths, strict=True)]
     pieces, known = [(inner, x)], dict[tuple[int, ...], Tracer]()
