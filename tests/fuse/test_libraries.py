@@ -140,6 +140,37 @@ def test_pandas_arrays_must_have_the_same_labels():
         lw.fuse(lambda x: x - row)(row[::-1])
 
 
+def test_pandas_methods_keep_their_own_meaning():
+    pd = pytest.importorskip("pandas")
+    series = pd.Series([1.0, np.nan, 4, 7, -2], index=[4, 3, 2, 1, 0])
+    for function in (
+        lambda s: (s - s.mean()) / s.std() + np.std(np.sqrt(abs(s))) + s[s > 0].var(),
+        lambda s: s.clip(0, 5).sum() + s.argmax() + (s * 2).max(),
+        lambda s: np.asarray(s).sum(),
+        lambda s: np.where(s > 0, s, 0).std() + s.values[2:].std() + s.to_numpy()[0],
+        lambda s: (s.values if isinstance(s, pd.Series) else s)[2:].std(),
+    ):
+        np.testing.assert_allclose(lw.fuse(function)(series), function(series), rtol=1e-14)
+    for function, x in (
+        (lambda s: s * s[0], series),
+        (lambda s: s[1:] - s[:-1], series),
+        (lambda s: s.cumsum(), series),
+        (lambda table: table - table.mean(), series.to_frame()),
+    ):
+        with pytest.raises(TypeError, match="other rules than NumPy's"):
+            lw.fuse(function)(x)
+
+
+def test_xarrays_reductions_leave_nan_out():
+    xarray = pytest.importorskip("xarray")
+    x = xarray.DataArray([[1.0, np.nan, 4], [2, 3, 8]], dims=("y", "x"))
+    centred = lw.fuse(lambda a: a - lw.cast(a * 2, "float32").mean(axis=0) + np.max(a))
+    for given in x.data, x, x.data, x:
+        assert_same(np.asarray(centred.__wrapped__(given)), np.asarray(centred(given)))
+    with pytest.raises(TypeError, match="other rules than NumPy's"):
+        lw.fuse(lambda a: a[[0, 1], [0, 2]])(x)
+
+
 def test_torch_tensors_are_promoted_as_numpy_arrays_are():
     torch = pytest.importorskip("torch")
     weights = torch.arange(70)

@@ -76,7 +76,7 @@ FORMS = {
     """,
     "exact": """
         np.round(B, 2); B.round(); np.around(B, -1); np.fix(B); np.nan_to_num(B, posinf=7)
-        np.real(V); np.polyval([0.3, -2, 1], B); np.polyval(V[:3], B)
+        np.real(V); np.polyval([0.3, -2, 1], B); np.polyval(V[:3], B); np.polyval([V[0], V[1]], B)
         np.select([B > 1, B < 0], [V, 2], 5); np.isclose(B, V, atol=1); np.isposinf(B)
         np.outer(V, V); np.subtract.outer(K[0], K[1]); np.zeros_like(B)
         np.ones_like(V, 'int8', shape=(2, 2)); np.full_like(B, 1) + B; np.copy(B)
@@ -114,15 +114,17 @@ WRITES = """
     np.fill_diagonal(y, -1); y[1:-1, 1:] = 1; y = np.pad(y, 9)/ y[1:-1, 1:] += 1
     for i in range(1, 6): y[i] = y[i - 1] * 0.5 + B[i]; y = A * 1/ y[B > 0] = [1, 2, 3]
     z = np.float32(y)/ z[0] = 0; np.fix(B, out=y); np.concatenate([B[3:], B[:3]], out=y)
-    np.stack([V] * 6, out=y); y[:, V > 0] = B[:, :1]; y[B > 0] = [1]; y = y[V[:6].argmax()]/ y += 1
+    np.stack([V] * 6, out=y); y[:, V > 0] = B[:, :1]; y[0, V > 0] = [1]
+    y = y[V[:6].argmax()]/ y += 1
     m = np.eye(6, 8) > 0/ y[m] = B[m] * 3; y[np.arange(6) > 3] = B[:2]; y[np.arange(6) > 9] = B[:0]
     y = np.arange(8.0)/ y[V > 0] = 0; y = np.linspace(0, 1, 8) * 2/ z = y[2:]/ z += V[2:]
     y = np.array([1.0, 2])/ z = np.eye(2)/ z[0] = V[:2]/ np.asarray(y)[0] = V[0]/ y = y * z
     z = np.arange(8.0)/ y = np.broadcast_arrays(z, B)[0]/ z[0] = 9/ y = y + B
     y = V.max().reshape(()).T/ z = y/ z += 1; y = np.ascontiguousarray(V[V > 0]).max()
-    y = np.ones_like(V[V > 0]).sum() * float(np.zeros(2).sum() + 1); y = B.max().sum(0)
-    y = np.fmax.reduce(B, initial=np.nan); y = np.pad(V, 1, constant_values=(V[0], V[1]))
-    y = np.array([K[0, 0] * 0.5, 2**60 + 1], 'int64'); y = np.var(K[:3], 0, out=np.empty(8, 'int16'))
+    y = np.ones_like(V[V > 0]).sum() * float(np.zeros(2).sum() + 1); y = B.any().any(0)
+    y = np.fmax.reduce(y, initial=np.nan); y = np.pad(V, 1, constant_values=(V[0], V[1]))
+    y = np.array([K[0, 0] * 0.5, 2**60 + 1], 'int64')
+    y = np.var(K[:3], 0, out=np.empty(8, 'int16'))
     y = np.mean(K[:3].astype('float32'), 0, out=np.empty(8))
     y = y * (1 + hasattr(y.sum(), '__len__') + 2 * hasattr(y, 'flags'))
     y = A * 1/ y[B > 0, 1] = 0; y = A * 1/ y[B > 0] /= B[B > 0][:, None]
@@ -172,6 +174,12 @@ def test_what_cannot_be_followed_is_refused(lines, error, message):
         lw.fuse(function)(*arrays("float32"))
 
 
+def test_a_refusal_can_be_shown_by_pytest():
+    with pytest.raises(TypeError) as caught:
+        lw.fuse(lambda x: np.sort(x))(np.ones(3))
+    assert "np.sort" in str(caught.getrepr(tbfilter=lambda error: error.traceback.filter(error)))
+
+
 def test_moving_elements_keeps_their_byte_order():
     def moving(B):
         y = np.zeros_like(B)
@@ -213,7 +221,7 @@ def test_making_arrays():
             total += np.float32(channel.T * weight)
         levels = np.full((2, 8), V[0])
         levels[1] = np.array(V, np.float16)
-        return total, levels, (np.arange(9) ** 2)[K], np.maximum.reduce([B, -B]), np.sum([K, K], 0)
+        return total, levels, (np.arange(9) ** 2)[K], np.maximum.reduce([B, -B]), np.ptp([K, -K], 0)
 
     def reading_its_own(A, B, V, K):
         kernel = np.zeros(4)

@@ -60,6 +60,7 @@ def call_fused(
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
     out: Any,
+    flatten: Callable[[Sequence[Any], Mapping[str, Any]], FlatCall],
     run: Callable[[FlatCall], Any],
 ) -> Any:
     """A fused function must see the arrays as they are once lined up, so that comes first."""
@@ -72,7 +73,7 @@ def call_fused(
     # Two arguments may disagree along a dimension for which the first has no coordinate.
     _refuse_other_coordinates("an argument", *given.values())
     bare = {name: lined_up[id(x)][0] for name, x in keywords.items()}
-    flat = function.flatten([lined_up[id(x)][0] for x in arguments], bare | {"out": out})
+    flat = flatten([lined_up[id(x)][0] for x in arguments], bare | {"out": out})
     by_name = {name: lined_up[id(x)][1] for name, x in given.items()}
     known = dict(zip(flat.recording.trace.inputs, map(by_name.get, flat.inputs), strict=True))
     found = _followed(function.name, known, flat.recording.results, first)

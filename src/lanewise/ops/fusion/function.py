@@ -6,8 +6,8 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
@@ -23,6 +23,15 @@ from lanewise.runtime.selection import CHOSEN
 _KEPT_RECORDINGS = 8
 
 _chosen_target, _running_trace = CHOSEN.get, TRACE.get
+
+
+class _Form(NamedTuple):
+    """How a call's arguments are given."""
+
+    positional: int
+    keywords: tuple[str, ...]
+    labelled: tuple[tuple[int, type], ...]
+    """As in `record`."""
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,8 +84,8 @@ class _Caller:
         self._function = function
         self.repeat: tuple[Any, ...] = (None,) * 5
         """What the next call needs if it is like the latest one, and draws no fresh noise."""
-        self._recordings: tuple[tuple[Hashable, Recording], ...] = ()
-        """The latest that can be repeated, each with its count of arguments and its keywords."""
+        self._recordings: tuple[tuple[_Form, Recording], ...] = ()
+        """The latest that can be repeated, each with the form of its call."""
         self._modes: CallCache[RunMode] = CallCache()
         """The mode that each kind of call has needed, so that no run is wasted on the others."""
         self._unopened: CallCache[bool] = CallCache()
@@ -88,7 +97,10 @@ class _Caller:
         if any(map(is_labelled, (*arguments, *keywords.values()))):
             from lanewise.ops.labelled import call_fused
 
-            return call_fused(self.declaration, arguments, keywords, out, self._run)
+            given = enumerate((*arguments, *keywords.values()))
+            labelled = tuple((place, type(x)) for place, x in given if is_labelled(x))
+            flatten = functools.partial(self._flatten, is_trial=False, labelled=labelled)
+            return call_fused(self.declaration, arguments, keywords, out, flatten, self._run)
         return self._run(self._flatten(arguments, {**keywords, "out": out}, is_trial=False))
 
     def _run(self, call: FlatCall) -> Any:
@@ -99,11 +111,16 @@ class _Caller:
             raise cause_of_refusal(call.recording.pipeline, inputs, words) from None
 
     def _flatten(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any], is_trial: bool
+        self,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        is_trial: bool,
+        labelled: tuple[tuple[int, type], ...] = (),
     ) -> FlatCall:
         keywords = dict(keywords)
         out = keywords.pop("out", None)
-        form, given = (len(arguments), (*keywords,)), (*arguments, *keywords.values())
+        form = _Form(len(arguments), (*keywords,), labelled)
+        given = *arguments, *keywords.values()
         for its_form, recording in self._recordings:
             if its_form == form and (found := recording.repeated(given)) is not None:
                 break
@@ -116,24 +133,26 @@ class _Caller:
                 recording = self._with_open_numbers(recording, arguments, keywords, form)
             recording.release_arrays()
             self._recordings = (form, recording), *self._recordings[: _KEPT_RECORDINGS - 1]
-        if not recording.trace.noise.fresh:
+        if not (recording.trace.noise.fresh or labelled):
             latest = recording.operator.dispatcher.latest
-            self.repeat = *form, recording.match, latest, recording.wrap
+            self.repeat = form.positional, form.keywords, recording.match, latest, recording.wrap
         return recording.flat_call(found[0], found[1], out)
 
     def _record(
-        self, arguments: Sequence[Any], keywords: Mapping[str, Any], form: Hashable, is_trial: bool
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any], form: _Form, is_trial: bool
     ) -> Recording:
         given = *arguments, *keywords.values()
         kinds: Any = form, *[x if type(x) in (bool, str) else type(x) for x in given]
         names, mode = self.declaration.positional, self._modes.get(kinds, RunMode.TRACING_TABLES)
-        recording = record(self._function, names, arguments, keywords, is_trial, mode)
+        recording = record(
+            self._function, names, arguments, keywords, is_trial, mode, labelled=form.labelled
+        )
         if recording.mode is not mode and not is_trial:
             self._modes.put(kinds, recording.mode)
         return recording
 
     def _with_open_numbers(
-        self, closed: Recording, arguments: Sequence[Any], keywords: Mapping[str, Any], form: Any
+        self, closed: Recording, arguments: Sequence[Any], keywords: Mapping[str, Any], form: _Form
     ) -> Recording:
         """A recording that serves any values of the numbers that have changed, if one can."""
         earlier = next((each for its_form, each in self._recordings if its_form == form), None)
@@ -148,7 +167,9 @@ class _Caller:
             return closed
         names = self.declaration.positional
         with contextlib.suppress(OutOfScope):
-            general = record(self._function, names, arguments, keywords, True, closed.mode, opened)
+            general = record(
+                self._function, names, arguments, keywords, True, closed.mode, opened, form.labelled
+            )
             # An open number is not quite a number, so the two runs must be seen to agree.
             found = general.repeated((*arguments, *keywords.values()))
             if found and found[1] == closed.words and general.operator is closed.operator:

@@ -176,10 +176,12 @@ def record(
     is_trial: bool = True,
     first_mode: RunMode = RunMode.TRACING_TABLES,
     opened: frozenset[str] = frozenset(),
+    labelled: Sequence[tuple[int, type]] = (),
 ) -> Recording:
     """`names` are those of the function's positional parameters. A trial changes no argument.
 
-    With `opened`, which is as in a `Scope`, only the first mode is tried.
+    With `opened`, which is as in a `Scope`, only the first mode is tried. `labelled` has the
+    place and the class of each argument that was xarray's before it was unwrapped.
     """
     given, count = [*arguments, *keywords.values()], len(arguments)
     labels = [*argument_names(names, count), *keywords]
@@ -187,6 +189,8 @@ def record(
 
     def run(trace: Trace, mode: RunMode, callee: Any, values: Sequence[Any]) -> Recording:
         TRACE.set(trace)
+        for place, kind in labelled:
+            values[place].labelled_class = kind
         try:
             returned = callee(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         except Exception as error:
@@ -369,6 +373,7 @@ def _on_real_objects(
         # The function may change an argument through another name, after it has used it.
         is_held = is_held or any(_may_share_memory(array, x) for x in held)
         tracer = Tracer(trace, trace.input(snapshot(array, label) if is_held else array, label))
+        tracer = tracer.labelled_as(type(array))
         return tracer if type(array) is Spec else tracers.setdefault(id(array), tracer)
 
     recording = copy_context().run(

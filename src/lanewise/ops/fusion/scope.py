@@ -181,7 +181,7 @@ class Scope:
         self.sources[value.number] = source
         if may_repeat and id(array) in self._known:
             return self._met_again(array, source)
-        return self._remember(array, source, Tracer(self.trace, value))
+        return self._remember(array, source, Tracer(self.trace, value).labelled_as(type(array)))
 
     def stand_in(self, value: Any, source: str, name: str) -> Any:
         """What the function is given in place of a value. `name` is for messages."""
@@ -412,6 +412,10 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         guards, names = self._scope.guards, self._real
+        if name.startswith("__") and name not in names and name not in vars(builtins):
+            raise KeyError(
+                name
+            )  # Debuggers and pytest look for such names in a traceback's frames.
         self._scope.names_read.add(name)
         if name not in names:
             guards.require(f"{name!r} not in {guards.constant(names)}")

@@ -18,6 +18,7 @@ from lanewise.kernels.indexing import IndexMap
 from lanewise.kernels.planner.graph import TracedValue
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
+from lanewise.ops.fusion.labels import counterpart, is_own_method, library_with_labels
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
 from lanewise.ops.fusion.storage import Storage, viewed
 from lanewise.ops.fusion.trace import Trace, user_line
@@ -99,7 +100,15 @@ class Tracer:
     Its own attributes avoid names that a function may look for on an array, such as `value`.
     """
 
-    __slots__ = "index_map", "is_scalar", "is_writable", "run", "selection", "storage"
+    __slots__ = (
+        "index_map",
+        "is_scalar",
+        "is_writable",
+        "labelled_class",
+        "run",
+        "selection",
+        "storage",
+    )
 
     def __init__(self, trace: Trace, value: TracedValue | Storage, is_scalar: bool = False) -> None:
         """`is_scalar` says that NumPy would hold a scalar here, and not an array with no axes."""
@@ -107,6 +116,8 @@ class Tracer:
         self.storage = value if isinstance(value, Storage) else Storage(value, value.call is None)
         self.index_map: IndexMap | None = None
         self.selection: Selection | None = None
+        self.labelled_class: type | None = None
+        """That of pandas or xarray which the undecorated function would hold here, if any."""
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array of shape {self.extents}>"
@@ -114,7 +125,7 @@ class Tracer:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` and `np.isscalar` must send the function down the path that NumPy would."""
-        return self.dtype.type if self.is_scalar else np.ndarray
+        return self.dtype.type if self.is_scalar else self.labelled_class or np.ndarray
 
     @property
     def traced_value(self) -> TracedValue:
@@ -184,7 +195,17 @@ class Tracer:
     def holding(self, value: TracedValue) -> Tracer:
         """A new array that is a scalar or a selection if this one is."""
         result = Tracer(self.run, Storage(value), self.is_scalar)
-        result.selection = self.selection
+        result.selection, result.labelled_class = self.selection, self.labelled_class
+        return result
+
+    def labelled_as(self, kind: type | None) -> Tracer:
+        """The same memory, as an array of that class if it has labels, and else as NumPy's."""
+        kind = kind if kind and not self.is_scalar and library_with_labels(kind) else None
+        if kind is self.labelled_class:
+            return self
+        result = Tracer(self.run, self.storage, self.is_scalar)
+        result.index_map, result.is_writable = self.index_map, self.is_writable
+        result.selection, result.labelled_class = self.selection, kind
         return result
 
     def twin(self, value: TracedValue | None = None) -> Tracer:
@@ -286,10 +307,10 @@ class Tracer:
         return apply("invert", self)
 
     def __getitem__(self, key: Any) -> Any:
-        return FUNCTIONS[operator.getitem](self, key)
+        return _follow(operator.getitem, self, key)
 
     def __setitem__(self, key: Any, values: Any) -> None:
-        FUNCTIONS[operator.setitem](self, key, values)
+        _follow(operator.setitem, self, key, values)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if (function := FUNCTIONS.get(getattr(np.ufunc, method))) is None:
@@ -300,7 +321,7 @@ class Tracer:
         if function not in FUNCTIONS:
             refuse(f"call {function.__module__.replace('numpy', 'np')}.{function.__name__}")
         try:
-            return FUNCTIONS[function](*arguments, **keywords)
+            return _follow(function, *arguments, **keywords)
         except TypeError as error:
             # NumPy has checked the call already, so this is an argument that only NumPy takes.
             if not _ARGUMENT_NOT_TAKEN.search(str(error)):
@@ -309,12 +330,17 @@ class Tracer:
         refuse(f"call np.{function.__name__} with {given}")
 
     def __getattr__(self, name: str) -> Any:
+        if self.labelled_class is not None and hasattr(self.labelled_class, name):
+            if name in ("values", "data", "to_numpy"):
+                return partial(_bare, self) if name == "to_numpy" else _bare(self)
+            if not hasattr(np.ndarray, name):
+                refuse(f"use a {self.labelled_class.__name__}'s .{name}")
         if name in _PROBED or not hasattr(np.ndarray, name):
             raise AttributeError(f"a fused function sees NumPy arrays, which have no {name!r}")
         member = getattr(np.ndarray, name)
         if name.startswith("__") or member not in FUNCTIONS:
             refuse(f"use an array's .{name}")
-        return partial(FUNCTIONS[member], self) if callable(member) else FUNCTIONS[member](self)
+        return partial(_follow, member, self) if callable(member) else _follow(member, self)
 
     def __iter__(self) -> Iterator[Tracer]:
         if not self.ndim:
@@ -346,6 +372,33 @@ class Tracer:
     __round__ = __trunc__ = _refusing("round an array to a Python number")
     __matmul__ = __rmatmul__ = __imatmul__ = _refusing("multiply matrices")
     __array__ = __reduce_ex__ = _refusing("hand an array to a function that reads its values")
+
+
+def _follow(member: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Traces one of NumPy's functions or methods, by the rules of the array that it is given."""
+    kind = arguments[0].labelled_class if arguments and type(arguments[0]) is Tracer else None
+    arguments, keywords = _bare(arguments), {name: _bare(x) for name, x in keywords.items()}
+    if kind is None or not is_own_method(member):
+        return FUNCTIONS[member](*arguments, **keywords)
+    if (found := counterpart(kind, member, arguments, keywords)) is None:
+        what = "index" if member.__name__.endswith("etitem") else f"take the {member.__name__} of"
+        refuse(f"{what} a {kind.__name__} like this, which has other rules than NumPy's")
+    result = FUNCTIONS[found[0]](*arguments, **found[1])
+    return result.labelled_as(kind) if type(result) is Tracer else result
+
+
+def _bare(item: Any) -> Any:
+    if type(item) in (list, tuple) and holds_a_tracer(item):
+        return type(item)(map(_bare, item))
+    return item.labelled_as(None) if type(item) is Tracer else item
+
+
+def _labelled_class_of(operands: Sequence[Any]) -> type | None:
+    for operand in operands:
+        kind = operand.labelled_class if type(operand) is Tracer else type(operand)
+        if kind and library_with_labels(kind):
+            return kind
+    return None
 
 
 def made(value: TracedValue, is_scalar: bool = False) -> Tracer:
@@ -418,7 +471,7 @@ def apply(name: str, *operands: Any) -> Tracer:
         raise trace.refused(error) from None  # NumPy has types that the kernels lack.
     result = made(value, is_scalar=name != "where" and not value.layout.shape)
     result.selection = selection
-    return result
+    return result.labelled_as(_labelled_class_of(operands))
 
 
 def shared_selection(operands: Sequence[Any]) -> Selection | None:
@@ -486,4 +539,7 @@ def call(
     trace = TRACE.get()
     operands = tuple([value_of(trace, array) for array in inputs])
     results = [Tracer(trace, x) for x in trace.call_operator(operator, operands, options, per_call)]
+    # An operator keeps xarray's labels, but not those of pandas.
+    if (kind := _labelled_class_of(inputs[:1])) and library_with_labels(kind) == "xarray":
+        results = [result.labelled_as(kind) for result in results]
     return tuple(results) if len(results) > 1 else results[0]

@@ -15,7 +15,16 @@ from lanewise.kernels.ufuncs import UFUNC_NAMES
 from lanewise.ops.fusion.functions.indexing import as_type, with_axes_after
 from lanewise.ops.fusion.functions.shapes import MOST_PIECES, along, concatenate, ravel, view_by
 from lanewise.ops.fusion.promotion import ufunc_named
-from lanewise.ops.fusion.tracer import FUNCTIONS, Tracer, apply, implements, into, refuse, traced
+from lanewise.ops.fusion.tracer import (
+    FUNCTIONS,
+    Tracer,
+    apply,
+    holds_a_tracer,
+    implements,
+    into,
+    refuse,
+    traced,
+)
 
 
 @implements(np.ufunc.__call__)
@@ -199,7 +208,7 @@ def _isin(
 def _polyval(p: Any, x: Any) -> Any:
     at = traced(x)
     result: Any = np.zeros_like(at)
-    for coefficient in p if type(p) is Tracer else np.asarray(p):
+    for coefficient in traced(p) if holds_a_tracer(p) else np.asarray(p):
         result = result * at + coefficient
     return result
 

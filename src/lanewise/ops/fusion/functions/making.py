@@ -161,18 +161,19 @@ def _converted(original: Any, a: Any, dtype: Any = None, *arguments: Any, **opti
         result = original(a, dtype, *arguments, **options)
         return result if result is a else _as_table(result, source=a)
     x = traced(a) if dtype is None or type(a) is Tracer else _stacked_as(a, dtype)
+    x = x.labelled_as(None)
     x = x.astype(dtype or x.dtype, copy=bool(options.get("copy", original is np.array)))
     if x.is_scalar:
         x = made(x.traced_value)
     must_be_dense = original in (np.ascontiguousarray, np.asfortranarray) or "order" in options
-    if x is a and (must_be_dense or arguments):
+    if x.storage is getattr(a, "storage", None) and (must_be_dense or arguments):
         # Whether NumPy copies it depends on its strides.
         x = x.twin()
     rank = max(options.get("ndmin", 0), original in (np.ascontiguousarray, np.asfortranarray))
     return view_by(lambda model: model[(None,) * (rank - x.ndim)], x) if x.ndim < rank else x
 
 
-def _stacked_as(items: Any, dtype: Any) -> Tracer:
+def _stacked_as(items: Any, dtype: Any) -> Any:
     """Each item goes straight to the type, and not through one that all the items share."""
     if type(items) is Tracer or not holds_a_tracer(items):
         return as_type(items, dtype)
@@ -193,7 +194,7 @@ class _ScalarType(type):
 
     def __call__(cls, *arguments: Any) -> Any:
         if holds_a_tracer(arguments):
-            x = traced(*arguments).astype(cls.__base__, copy=False)
+            x = traced(*arguments).labelled_as(None).astype(cls.__base__, copy=False)
             return x if x.ndim else made(x.traced_value, is_scalar=True)
         return cls.__bases__[0](*arguments)
 
@@ -236,23 +237,11 @@ for _type in (np.dtype(name).type for name in FORMATS if hasattr(np, name)):
         TYPE_REPLACEMENTS[_type] = _ScalarType(_type.__name__, (_type,), {})
 for _ufunc in np.add, np.multiply, np.maximum, np.minimum, np.logical_and, np.logical_or:
     TYPE_REPLACEMENTS[_ufunc] = _UfuncOfLists(_ufunc)
-for _name in [
-    "sum",
-    "mean",
-    "var",
-    "std",
-    "max",
-    "min",
-    "amax",
-    "amin",
-    "any",
-    "all",
-    "prod",
-    "argmax",
-    "argmin",
-    "nanmean",
-    "average",
-]:
+for _name in (
+    *("sum", "prod", "mean", "average", "var", "std", "any", "all", "count_nonzero"),
+    *("max", "min", "amax", "amin", "ptp", "argmax", "argmin"),
+    *("nansum", "nanmean", "nanvar", "nanstd", "nanmax", "nanmin"),
+):
     _replaces(getattr(np, _name), partial(_taking_lists, getattr(np, _name)))
 
 
