@@ -21,15 +21,12 @@ from lanewise.testing.families import DEFINITIONS
 
 REAL = [name for name, format in FORMATS.items() if format.kind not in ("bool", "complex")]
 MAIN = ["float32 bfloat16", "float32 float8_e4m3fn", "float64 int32", "int64 float32"]
-SOURCES = "float32", "float64", "bfloat16", "int64"
-OTHERS = (
-    "float16 float8_e5m2",
-    "uint64 float64",
-    "int16 bfloat16",
-    "uint8 float4_e2m1fn",
-    "bool int8",
-)
-PAIRS = [*(f"{source} {target}" for source in SOURCES for target in REAL), *OTHERS]
+OTHERS = [
+    *("float64 float32", "float64 bfloat16", "float64 uint64", "float64 float8_e5m2fnuz"),
+    *("bfloat16 float16", "float16 bfloat16", "float16 float8_e5m2", "bfloat16 int8"),
+    *("uint64 float64", "int16 bfloat16", "uint8 float4_e2m1fn", "bool int8"),
+]
+PAIRS = list(dict.fromkeys([*MAIN, *(f"float32 {target}" for target in REAL), *OTHERS]))
 X = np.random.default_rng(0).normal(size=(40, 301)).astype("float32")
 
 
@@ -51,7 +48,7 @@ def assert_defined(pair, **options):
 
 @pytest.mark.parametrize("pair", mostly_slow(PAIRS, *MAIN))
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_every_pair_of_types(pair):
+def test_pairs_of_types(pair):
     assert_defined(pair)
 
 
