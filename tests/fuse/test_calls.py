@@ -324,7 +324,7 @@ def raising_on_division(x):
         lambda g: g * 1j,
         lambda g: g.astype("U8"),
         lambda g: g * np.ma.masked_less(X, 0),
-        lambda g: hasattr(g, "__dlpack__"),
+        lambda g: getattr(g, "__dlpack__", None),
     ],
 )
 def test_a_refusal_that_is_caught_still_fails_the_call(attempt):

@@ -145,7 +145,7 @@ def test_pandas_methods_keep_their_own_meaning():
     series = pd.Series([1.0, np.nan, 4, 7, -2], index=[4, 3, 2, 1, 0])
     for function in (
         lambda s: (s - s.mean()) / s.std() + np.std(np.sqrt(abs(s))) + s[s > 0].var(),
-        lambda s: s.clip(0, 5).sum() + s.argmax() + (s * 2).max(),
+        lambda s: s.clip(0, 5).sum() + s.argmax() + (s * 2).max() + np.fix(s).sum(),
         lambda s: np.asarray(s).sum(),
         lambda s: np.where(s > 0, s, 0).std() + s.values[2:].std() + s.to_numpy()[0],
         lambda s: (s.values if isinstance(s, pd.Series) else s)[2:].std(),
@@ -155,6 +155,7 @@ def test_pandas_methods_keep_their_own_meaning():
         (lambda s: s * s[0], series),
         (lambda s: s[1:] - s[:-1], series),
         (lambda s: s.cumsum(), series),
+        (lambda s: s.clip(np.nan, 2), series),
         (lambda table: table - table.mean(), series.to_frame()),
     ):
         with pytest.raises(TypeError, match="other rules than NumPy's"):

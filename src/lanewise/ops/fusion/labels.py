@@ -18,7 +18,7 @@ _CLASSES = "Series", "DataFrame", "DataArray", "Variable"
 _REDUCTIONS = "sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin"
 _SKIPPING_NAN = {name: getattr(np, f"nan{name}") for name in (*_REDUCTIONS, "cumsum", "cumprod")}
 _SKIPPING_NAN |= {"amax": np.nanmax, "amin": np.nanmin}
-_ELEMENTWISE = "clip", "round", "around"
+_ELEMENTWISE = "clip", "round", "around", "fix"
 # NumPy's functions of these names call the array's own method. Others read its bare values.
 _DELEGATED = (
     *_SKIPPING_NAN, *_ELEMENTWISE,
@@ -53,7 +53,11 @@ def counterpart(
         scans_each_axis = name.startswith("cum") and axis is None and array.ndim > 1
         return None if scans_each_axis else (_SKIPPING_NAN.get(name, member), keywords)
     if name in _ELEMENTWISE:
-        return member, keywords
+        # To pandas, a bound of NaN is no bound.
+        has_nan = any(
+            type(x) in (float, np.float64) and x != x for x in (*others, *keywords.values())
+        )
+        return None if has_nan else (member, keywords)
     if library != "pandas" or array.ndim != 1:
         return None
     if name in ("getitem", "setitem"):
