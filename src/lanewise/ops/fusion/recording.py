@@ -228,14 +228,17 @@ def record(
             if opened:
                 raise OutOfScope from None
             refusal = None if scope.has_left else scope.trace.refusal
-            if refusal and mode is RunMode.TRACING_TABLES and not scope.has_stored_a_tracer:
+            if refusal and scope.has_stored_a_tracer:
+                raise refusal from None
+            if refusal and mode is RunMode.TRACING_TABLES:
                 continue
+            # The later modes differ only in how they treat arrays that are not arguments.
             has_tables = len(scope.sources) > len(arrays) or trace.has_made_an_array
             has_tables |= trace.reads_tables
-            if refusal and (scope.has_stored_a_tracer or not has_tables):
+            if refusal and not has_tables:
                 raise refusal from None
             if scope.has_left or not has_tables:
-                break
+                break  # On the real objects, the function raises its own error if it has one.
         else:
             for effect in [] if is_trial else scope.effects:
                 effect()
