@@ -44,7 +44,7 @@ class GroupArguments(NamedTuple, Generic[N]):
     """The addresses in the device's memory, and the per-call words."""
 
 
-class _Run(NamedTuple):
+class _TilesAlike(NamedTuple):
     kernels: tuple[Kernel, ...]
     counts: tuple[int, ...]
     launches: tuple[InnerLaunch[int], ...]
@@ -85,7 +85,7 @@ def in_groups(target: Target, tiled: Launch) -> Launch | None:
     """A launch of a `TileLoop` as one for a device, or None if a group cannot hold its tiles."""
     assert isinstance(tiled.kernel, TileLoop)
     pairs = zip(tiled.kernel.kernels, tiled.arguments, strict=True)
-    runs = _joined([_Run(kernels, *run) for kernels, run in pairs])
+    runs = _joined([_TilesAlike(kernels, *run) for kernels, run in pairs])
     whole_scratch, given = tiled.scratch - tiled.kernel.scratch, dict[Any, PerCall]()
 
     def built_in(word: Any, moves: tuple[int, ...]) -> Any:
@@ -108,7 +108,7 @@ def in_groups(target: Target, tiled: Launch) -> Launch | None:
     return launch if sum(buffers.values()) <= target.tuning.planner.group_bytes else None
 
 
-def _joined(runs: list[_Run]) -> list[_Run]:
+def _joined(runs: list[_TilesAlike]) -> list[_TilesAlike]:
     """The planner gives an axis's last tile a run of its own, though it is often no different."""
     for axis in range(len(runs[0].counts)):
         for first, second in permutations(runs[:], 2):
@@ -119,7 +119,7 @@ def _joined(runs: list[_Run]) -> list[_Run]:
     return runs
 
 
-def _continues(first: _Run, second: _Run, axis: int) -> bool:
+def _continues(first: _TilesAlike, second: _TilesAlike, axis: int) -> bool:
     """Whether `second` is what one more tile of `first` along the axis would be."""
 
     def without_axis(numbers: tuple[int, ...], filler: int) -> tuple[int, ...]:
@@ -133,4 +133,4 @@ def _continues(first: _Run, second: _Run, axis: int) -> bool:
         return InnerLaunch(launch.items, with_leaves(launch.arguments, words), moves)
 
     launches = tuple(map(following, first.launches))
-    return second == _Run(first.kernels, without_axis(first.counts, 1), launches)
+    return second == _TilesAlike(first.kernels, without_axis(first.counts, 1), launches)

@@ -43,7 +43,11 @@ def _ufunc(
     if name in _OF_UFUNCS and ufunc is ufunc_named(name) and out is None and dtype is None:
         return _OF_UFUNCS[name](*operands)
     if name not in UFUNC_NAMES or ufunc is not ufunc_named(name):
-        refuse(f"call the ufunc {name}")
+        refuse(
+            f"call the ufunc {name}"
+            if ufunc is ufunc_named(name)
+            else f"call another library's {name}"
+        )
     if others:
         refuse(f"give np.{name} {', '.join(others)}=")
     if dtype is not None or casting != "same_kind":
