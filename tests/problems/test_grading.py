@@ -93,9 +93,10 @@ def test_an_answer_with_its_own_names_and_formulas_is_right():
         ("x.softmax(1)", "x.exp() / x.exp().sum(1, True)", "", "subtract the maximum"),
         ("F.leaky_relu(x)", "F.leaky_relu(x, 0.02)", "", "than 0.01 for the `negative_slope`"),
         ("x.relu() + 0.5", "(x + 0.5).relu()", "", "applies `add` before `relu`"),
+        ("x.argmax(1)", "31 - x.flip(1).argmax(1)", "", "tied indices"),
         ("x.amax(1)", "x.amax(1).clamp(min=0)", "", "from 0"),
         ("x.var(1)", "(x * x).sum(1) / 31 - x.sum(1) ** 2 / 992", "", "E[x²]"),
-        ("self.norm(x)", "F.layer_norm(x, x.shape[1:])", NORMED, "weights"),
+        ("self.norm(x)", "F.layer_norm(x, x.shape[1:])", NORMED, "`weight` and `bias`"),
         (
             "self.norm(x)",
             "F.layer_norm(x, x.shape[1:], *self.norm.parameters(), 1e-6)",

@@ -181,8 +181,10 @@ class ProblemDefinition(Definition):
             Model(each.name, partial(self._mistaken, each), everywhere=True)
             for each in self._mistakes
         ]
-        yield Model("ignores weights that are loaded after it is built", self._with_first_weights)
         yield from found
+        yield Model(
+            "keeps using its first weights after others are loaded", self._with_first_weights
+        )
         yield from narrowings(expect)
 
     @cached_property

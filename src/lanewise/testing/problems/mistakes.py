@@ -84,7 +84,7 @@ def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
                 StepMistake(name, here, rewrite) for name, rewrite in find(step, result, what)
             ]
         found += [StepMistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
-        for name, value in _numbers(step):
+        for name, value in _numbers(step, is_last=place == len(steps) - 1):
             words = f"uses another value than {value:g} for the `{name}` of {what}"
             found.append(StepMistake(words, here, TorchStep.run, number=(name, value)))
         if place and step.first is tree_leaves(steps[place - 1][1])[0]:
@@ -92,6 +92,9 @@ def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
             found.append(
                 StepMistake(f"applies {what} before {before}, not after it", both, _Swap())
             )
+            if _bias_name(steps[place - 1][0]):
+                words = f"adds the bias of {before} after {what}, not before it"
+                found.append(StepMistake(words, both, _Swap(is_bias_only=True)))
         before = what
     products = frozenset(n for n, (step, _) in enumerate(steps) if step.name in _PRODUCTS)
     for name, narrow in _NARROWINGS.items() if products else ():
@@ -103,9 +106,10 @@ def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
 
 
 class _Swap:
-    """Rewrites two steps in a row so that the second comes first."""
+    """Rewrites two steps in a row so that the second comes before the first, or before its bias."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_bias_only: bool = False) -> None:
+        self._is_bias_only = is_bias_only
         self._earlier: tuple[TorchStep, Tensor] | None = None
 
     def __call__(self, step: TorchStep) -> Any:
@@ -114,13 +118,28 @@ class _Swap:
             self._earlier = step, tree_leaves(result)[0]
             return result
         earlier, self._earlier = self._earlier[0], None
-        swapped = earlier.run_on(tree_leaves(step.run_on(earlier.first))[0])
+        if self._is_bias_only:
+            name = _bias_name(earlier)
+            bare = earlier.run(**{name: torch.zeros_like(earlier[name])})
+            swapped = tree_leaves(step.run_on(bare))[0] + (step.first - bare)
+        else:
+            swapped = earlier.run_on(tree_leaves(step.run_on(earlier.first))[0])
         return _first_changed(result, lambda y: tree_leaves(swapped)[0].reshape(y.shape))
 
 
-def _numbers(step: TorchStep) -> Iterator[tuple[str, float]]:
-    """Its real arguments. A wrong factor is left to the causes that any kernel gets."""
-    for argument in () if step.name in ("mul", "div") else step.operator._schema.arguments:
+def _bias_name(step: TorchStep) -> str:
+    """The argument that a product adds at its end, or "" if there is none."""
+    if step.name == "convolution" and step["bias"] is not None:
+        return "bias"
+    return "self" if step.name in ("addmm", "baddbmm") else ""
+
+
+def _numbers(step: TorchStep, is_last: bool) -> Iterator[tuple[str, float]]:
+    """Its real arguments. A wrong last factor is left to the causes that any kernel gets."""
+    if step.name == _ATTENTION and step["scale"] is None:
+        yield "scale", step.first.shape[-1] ** -0.5
+    is_last_factor = is_last and step.name in ("mul", "div")
+    for argument in () if is_last_factor else step.operator._schema.arguments:
         name, value = argument.name, step[argument.name]
         is_factor = name in ("alpha", "beta") and step.name.startswith(("add", "sub", "rsub"))
         if (
@@ -188,6 +207,8 @@ def _particular(step: TorchStep, result: Any, what: str) -> Iterator[tuple[str, 
         yield f"divides the variance of {what} by n - 1", _norm(correction=1)
         yield f"adds eps outside the square root in {what}", _norm(is_eps_outside=True)
         yield f"does not subtract the mean in {what}", _norm(is_centred=False)
+        if step["weight"] is not None and step["bias"] is not None:
+            yield f"ignores the `weight` and `bias` of {what}", _with(weight=None, bias=None)
         yield f"leaves eps out of {what}", _with(eps=0.0)
         for eps in (e for e in (1e-3, 1e-4, 1e-5, 1e-6, 1e-8) if e != step["eps"]):
             yield f"uses eps={eps:g} in {what}, not {step['eps']:g}", _with(eps=eps)
@@ -209,8 +230,14 @@ def _particular(step: TorchStep, result: Any, what: str) -> Iterator[tuple[str, 
         if name in _POOLS and any(step["padding"]):
             yield f"pads {what} with zeros, not with -inf", _pool_padded_with_zeros
         yield f"starts {what} from 0", lambda s: _first_changed(s.run(), limit)
-    if name in ("argmax", "argmin") and step["dim"] is not None:
-        yield f"gives the last of tied indices in {what}", _last_index
+    if name == "mean" and len(step.axes) == step.first.ndim:
+        for tile in (2**power for power in range(5, 13) if step.first.numel() % 2**power):
+            words = f"takes {what} of the means of tiles of {tile}, though the last is shorter"
+            yield words, partial(_mean_of_means, tile)
+    if name == "_log_softmax":
+        for eps in (1e-6, 1e-7, 1e-8, 1e-9, 1e-10, 1e-12):
+            words = f"adds {eps:g} to each probability before the logarithm in {what}"
+            yield words, partial(_log_with_eps, eps)
     if name == "cumsum":
         yield f"leaves each element out of its own {what}", lambda s: s.run() - s.first
     if name == "convolution":
@@ -237,11 +264,32 @@ def _norm_of_rows(step: TorchStep) -> Any:
     return _first_changed(step.run(), lambda _: y * step["weight"] + step["bias"])
 
 
+def _mean_of_means(tile: int, step: TorchStep) -> Tensor:
+    whole = step.first.numel() // tile * tile
+    x = step.first.flatten()
+    means = torch.cat([x[:whole].view(-1, tile).mean(1), x[whole:].mean(0, keepdim=True)])
+    return (means if whole < len(x) else x).mean().reshape(step.run().shape)
+
+
+def _log_with_eps(eps: float, step: TorchStep) -> Tensor:
+    return (step.first.softmax(step["dim"]) + eps).log()
+
+
+def _without_offset(step: TorchStep) -> Tensor:
+    distance, knee = (step.first - step["target"]).abs(), step["beta"] or step["delta"]
+    excess = (distance >= knee) * (0.5 * knee * (step["delta"] or 1))
+    return step.run() + (excess, excess.mean(), excess.sum())[step["reduction"]]
+
+
 def _squared(step: TorchStep) -> Tensor:
     losses = torch.ops.aten.mse_loss(step.first, step["target"], step["reduction"])
     return losses / (2 * (step["beta"] or 1))
 
 
+_HUBER: dict[str, Rewrite] = {
+    "has no linear branch in {}": _squared,
+    "does not subtract the offset in the linear branch of {}": _without_offset,
+}
 _FORMS: dict[str, dict[str, Rewrite]] = {
     "hardswish": {"has no upper limit in {}": lambda s: s.first * (s.first + 3).relu() / 6},
     "hardsigmoid": {
@@ -252,8 +300,8 @@ _FORMS: dict[str, dict[str, Rewrite]] = {
         "has no upper limit in {}": _with(max_val=math.inf),
         "has no lower limit in {}": _with(min_val=-math.inf),
     },
-    "smooth_l1_loss": {"has no linear branch in {}": _squared},
-    "huber_loss": {"has no linear branch in {}": _squared},
+    "smooth_l1_loss": _HUBER,
+    "huber_loss": _HUBER,
 }
 
 
@@ -266,6 +314,9 @@ def _unstable(step: TorchStep, what: str) -> Iterator[tuple[str, Rewrite]]:
     if step.name in (*NORMS, "var", "std", "var_mean", "std_mean"):
         name = f"finds the variance of {what} as E[x²] - E[x]², which cancels"
         yield name, _norm(is_one_pass=True)
+    if step.name in ("argmax", "argmin"):
+        # Once its input is rounded, the bound lets any of the tied indices pass.
+        yield f"does not give the first of tied indices in {what}", lambda s: s.run_on(s.first * 1)
     if step.name in _THROUGH_EXP:
         yield f"overflows: it takes exp of a large number in {what}", _THROUGH_EXP[step.name]
 
@@ -304,11 +355,6 @@ def _padded(mode: str, step: TorchStep) -> Any:
     return step.run(input=padded, padding=[0] * rank)
 
 
-def _last_index(step: TorchStep) -> Tensor:
-    x, axis = step.first, step["dim"]
-    return x.shape[axis] - 1 - step.run(self=x.flip(axis))
-
-
 def _to_tf32(x: Tensor, half: int) -> Tensor:
     return ((x.float().view(torch.int32) + half) & -(1 << 13)).view(torch.float32)
 
@@ -322,7 +368,7 @@ _NARROWINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _with_narrow_factors(narrow: Callable[[Tensor], Tensor], step: TorchStep) -> Any:
-    bias = step["self"] if step.name in ("addmm", "baddbmm") else step["bias"]
+    bias = step[_bias_name(step)]
 
     def narrowed(x: Tensor) -> Tensor:
         with step.unobserved():
