@@ -14,7 +14,7 @@ import lanewise as lw
 from lanewise import export as exporting
 from lanewise.kernels.launch import trace
 from lanewise.lang import Module
-from lanewise.runtime.cpu import entry, pool
+from lanewise.runtime.cpu import entry, threads
 from lanewise.targets import arm, coff, x86
 from lanewise.targets.cpu import HOST_TRIPLE, usual_triple
 from lanewise.targets.linker import link
@@ -67,9 +67,9 @@ def test_the_triple_names_the_architecture_as_the_targets_do():
 @MACS
 @needs.posix("sched_yield")
 def test_the_runtime_needs_only_what_python_and_macos_have(target, monkeypatch):
-    monkeypatch.setattr(pool, "SCALAR", target)
+    monkeypatch.setattr(threads, "SCALAR", target)
     module = Module(target)
-    pool.define_pool(module)
+    threads.define_pool(module)
     entry.define_entries(module)
     code = target.binary(module)
     defined, needed = mach_o_symbols(code, target)

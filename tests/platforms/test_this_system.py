@@ -23,7 +23,7 @@ from lanewise.cli import main
 from lanewise.export import export
 from lanewise.lang import Module
 from lanewise.lang.calls import call, define
-from lanewise.runtime.cpu import pool, threads
+from lanewise.runtime.cpu import threads
 from lanewise.system import machine, processes
 from lanewise.targets import SCALAR, cache
 from lanewise.targets.linker import link
@@ -103,7 +103,7 @@ def test_workers_share_a_call_and_give_the_same_bits():
             assert_same(alone, lw.poisson(rates, seed=1))
     finally:
         lw.set_num_threads(usual)
-    assert ctypes.c_int64.from_address(threads.pool_address() + pool.STARTED).value >= 4
+    assert ctypes.c_int64.from_address(threads.pool_address() + threads.STARTED).value >= 4
 
 
 def test_ctrl_c_ends_a_call_that_would_take_minutes():

@@ -259,7 +259,7 @@ def _parts_of_a_line(lines: Sequence[Mask]) -> list[tuple[str, Part]]:
                 (f"in the first and last {places(count)} {{}}", partial(_border, count)),
             ]
     start = min(int(np.argmax(line)) for line in lines)
-    if start and all(line[start:].mean() > 0.5 for line in lines):
+    if start and np.concatenate([line[start:] for line in lines]).mean() > 0.5:
         parts.append((f"after the first {places(start)} {{}}", partial(_between, start, None, 1)))
     for tile in TILES if any(np.count_nonzero(line) > 1 for line in lines) else ():
         words = f"in place {start % tile} of each tile of {tile} {{}}"
