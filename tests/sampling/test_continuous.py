@@ -116,3 +116,25 @@ def test_gamma_decides_attempts_near_the_bound_as_defined():
     """Among this many, thousands of attempts are too near it for the float32 screen."""
     shapes = np.random.default_rng(0).uniform(0, 1.5, 1_000_000)
     assert reference.gamma_accepts(lw.gamma(shapes, seed=2), shapes, seed=2).all()
+
+
+@pytest.mark.parametrize(
+    ("draw", "first", "second"),
+    [
+        (lw.normal, 10**9, 1),
+        (lw.normal, -(2.0**26), -1.0),
+        (lw.normal, 0, 1e-60),
+        (lw.normal, 1e300, 1e299),
+        (lw.uniform, 1.7e9, 1.7e9 + 60),
+    ],
+)
+def test_numbers_whose_noise_float32_would_lose_need_a_type(draw, first, second):
+    for call in draw, lambda *numbers: lw.plan(draw, *numbers):
+        with pytest.raises(ValueError, match="pass dtype='float64'"):
+            call(first, second)
+    assert len(np.unique(draw(first, second, samples=50, seed=1, dtype="float64"))) == 50
+
+
+def test_numbers_with_no_spread_or_enough_of_it_stay_float32():
+    assert lw.normal(2**40, 0) == lw.uniform(2**40, 2**40) == np.float32(2**40)
+    assert lw.normal(1e6, 1).dtype == lw.uniform(-1e9, 1e9).dtype == "float32"

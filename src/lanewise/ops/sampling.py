@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any, Literal
 
 from numpy import ndarray
@@ -32,6 +33,29 @@ def _usual_dtype(first: Any, second: Any) -> str | None:
     if is_first:
         return "float32" if is_second else _LIKE_SECOND
     return _LIKE_FIRST if is_second else None
+
+
+def _normal_dtype(mean: Any, std: Any) -> str | None:
+    if type(mean) in (int, float) and type(std) in (int, float):
+        _check_float32_holds(abs(mean), abs(std))
+    return _usual_dtype(mean, std)
+
+
+def _uniform_dtype(low: Any, high: Any) -> str | None:
+    if type(low) in (int, float) and type(high) in (int, float):
+        _check_float32_holds(abs(low), high - low)
+    return _usual_dtype(low, high)
+
+
+def _check_float32_holds(magnitude: float, spread: float) -> None:
+    """Two Python numbers give float32, whose steps must be finer than the noise."""
+    if 0 < spread < inf and magnitude < inf:
+        is_in_range = 2.0**-126 <= spread < 2.0**128 and magnitude < 2.0**128
+        if not is_in_range or spread < magnitude * 2.0**-22:
+            raise ValueError(
+                f"float32, the default for Python numbers, cannot hold a spread of {spread} "
+                f"at {magnitude}; pass dtype='float64'"
+            )
 
 
 _declare = partial(
@@ -88,7 +112,7 @@ def binomial(
     return sample_of(_counts(Binomial, dtype, invalid, n, p), samples, tile, dtype, n, p)
 
 
-@_declare("mean", "std", usual_dtype=_usual_dtype)
+@_declare("mean", "std", usual_dtype=_normal_dtype)
 def normal(
     mean: Array = 0,
     std: Array = 1,
@@ -116,7 +140,7 @@ def normal(
     return sample_of(_floats(Normal, dtype, mean, std), samples, tile, dtype, mean, std)
 
 
-@_declare("low", "high", usual_dtype=_usual_dtype)
+@_declare("low", "high", usual_dtype=_uniform_dtype)
 def uniform(
     low: Array = 0,
     high: Array = 1,
