@@ -186,7 +186,9 @@ def test_chunks_of_another_type_than_declared_are_not_misread():
 
     assert total([1, 2, 7], "float32") == 10
     assert total([0.1, 0], "float32") == np.float32(0.1)
-    for values, dtype in ([2**24 + 1], "float32"), ([-1], "uint64"), ([np.nan], "int8"):
+    assert total([np.inf, 0.1], "float32") == np.inf
+    misfits = [2**24 + 1], [1e300], [-1], [np.nan]
+    for values, dtype in zip(misfits, ("float32", "float32", "uint64", "int8"), strict=True):
         with pytest.raises(TypeError, match=f"x is a Dask array of {dtype}, but one of its chunks"):
             total(values, dtype)
 

@@ -66,11 +66,12 @@ def _as_declared(dtype: Any, argument: str, chunk: Any) -> Any:
     chunk = chunk if hasattr(chunk, "dtype") else np.asarray(chunk)
     if np.can_cast(chunk.dtype, dtype, "equiv"):
         return chunk
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         converted = chunk.astype(dtype)
         is_exact = (converted == chunk).all() and (converted.astype(chunk.dtype) == chunk).all()
     # Some of Dask's own functions, such as `percentile`, give wider floats than they declare.
-    if is_exact or format_of(dtype).kind == format_of(chunk.dtype).kind == "float":
+    are_floats = format_of(dtype).kind == format_of(chunk.dtype).kind == "float"
+    if is_exact or (are_floats and (np.isfinite(converted) == np.isfinite(chunk)).all()):
         return converted
     raise TypeError(
         f"{argument} is a Dask array of {dtype}, but one of its chunks holds {chunk.dtype} values "
