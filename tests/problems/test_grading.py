@@ -53,7 +53,7 @@ def answer(forward, init="", name="a.py"):
 
 
 def saved(name, text):
-    (HERE / name).parent.mkdir(exist_ok=True)
+    (HERE / name).parent.mkdir(parents=True, exist_ok=True)
     (HERE / name).write_text(text, encoding="utf-8")
     return HERE / name
 
@@ -214,6 +214,23 @@ def test_bad_calls_are_usage_errors(capsys):
     for words, call in calls.items():
         assert run(*call) == 2
         assert words in capsys.readouterr().err
+
+
+def test_the_rounding_of_one_output_is_not_blamed_for_a_fault_in_another():
+    init = "self.linear, self.norm = nn.Linear(n, n), nn.BatchNorm1d(n)"
+    forward = "y = self.norm(self.linear(x)); return y, y.{}(1)"
+    reference = problem(forward.format("argmax"), init, "torch.randn(batch_size, n)", 8, 5)
+    report = check_problem(reference, answer(forward.format("argmin"), init))
+    assert (report.status, report.grades[0]["reason"]) == (1, "an output differs")
+
+
+def test_a_folder_is_graded_to_the_end_into_a_new_file():
+    problem("return x.relu()", name="problems/a.py")
+    answer("return (", name="answers/a/1.py")
+    answer("return [", name="answers/a/2.py")
+    assert run(HERE / "problems", "--impl", HERE / "answers", "--json", HERE / "all.json") == 2
+    book = json.loads((HERE / "all.json").read_text())
+    assert (book["status"], len(book["results"])) == (2, 2)
 
 
 def test_a_folder_is_resumed_after_an_interruption(monkeypatch, capsys):

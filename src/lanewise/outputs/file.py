@@ -80,6 +80,7 @@ class OutputFile:
 
     def write(self, content: bytes) -> None:
         write_together({self: content})
+        self._replace = True  # The file is now its own, and a long run may save it again.
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:

@@ -46,6 +46,10 @@ class Expected:
                 missed |= wrong if wrong.shape == missed.shape else wrong.any()
         return missed
 
+    def excuses_first(self, actual: Outputs) -> bool:
+        """Whether the first of several outputs is within a tolerance of its own."""
+        return False
+
     def deviation(self, actual: Outputs) -> Deviation | None:
         """The output that comes nearest to failing, if there is a tolerance and one is inexact."""
         return None

@@ -379,8 +379,11 @@ class _Inquiry:
 
 
 def _failure(case: Case, expected: Expected, outputs: Outputs, wrong: Mask | None) -> Failure:
+    # The first output's rounding errors say nothing of a fault in a later one.
+    is_later = wrong is not None and expected.excuses_first(outputs)
+    got = (expected.arrays if is_later else outputs)[0]
     wrong = np.zeros(outputs[0].shape, bool) if wrong is None else wrong
-    return Failure(case, widen(expected.arrays[0]), widen(outputs[0]), np.asarray(wrong))
+    return Failure(case, widen(expected.arrays[0]), widen(got), np.asarray(wrong))
 
 
 def _with_arrays(case: Case, arrays: Sequence[Array]) -> Case:

@@ -45,6 +45,16 @@ class AllNear(Expected):
             missed |= wrong if wrong.shape == missed.shape else wrong.any()
         return missed
 
+    def excuses_first(self, actual: Outputs) -> bool:
+        # A folded batch gives each output twice, as its least and its greatest values.
+        pairs = zip(self.parts, actual, strict=True)
+        return not any(part.missed((got,)).any() for part, got in pairs if part is self.parts[0])
+
+    def summary(self, wrong: Mask) -> str:
+        """A fault in an output of another shape marks every place, so those are not counted."""
+        is_mixed = any(each.shape != wrong.shape for each in self.arrays)
+        return "an output differs" if is_mixed and wrong.all() else super().summary(wrong)
+
     def deviation(self, actual: Outputs) -> Deviation | None:
         each = (part.deviation((got,)) for part, got in zip(self.parts, actual, strict=True))
         return max(filter(None, each), default=None)
