@@ -268,6 +268,23 @@ def test_options_that_do_not_apply(refused):
     refused("no weight that", model, "out", "--keep", "*", to="q4_0")
 
 
+def test_a_rule_that_no_tensor_can_follow_is_refused(convert, refused):
+    shapes = {"a.weight": (2, 32), "odd.weight": (2, 33), "a_norm.weight": (32,)}
+    model = saved({name: np.ones(shape, "float32") for name, shape in shapes.items()})
+    refused("not a matrix", model, "out", "--scheme", "*norm*=f16", to="q8_0")
+    refused("no multiple of 32", model, "out", "--scheme", "odd*=q4_0", to="q8_0")
+    rules = "--scheme", "*norm*=f32", "--scheme", "odd*=f16", "--scheme", "a.*=q4_k"
+    ran = convert(model, "out.gguf", "--to", "q8_0", *rules)
+    assert (ran.status, "a larger type than a k-quant" in ran.out) == (0, True)
+
+
+def test_a_header_that_lists_too_few_tensors_is_refused(refused):
+    model = saved({"a.weight": np.ones((2, 32), "f4"), "b.weight": np.ones((2, 32), "f4")})
+    whole = model.read_bytes()
+    model.write_bytes(whole[:8] + struct.pack("<Q", 1) + whole[16:])
+    refused("it is damaged: it has", model, to="q8_0")
+
+
 def test_a_damaged_header_never_gives_a_traceback(convert, refused):
     whole = saved(
         {"a.weight": np.ones((2, 32), "f4"), "b.weight": np.ones((2, 32), "f4")}

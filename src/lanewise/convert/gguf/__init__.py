@@ -43,6 +43,7 @@ def gguf_contents(path: Path, recipe: ModelRecipe) -> Contents:
     guided = sum(step.importance is not None for step in quantizing)
     if not is_type(recipe.to) and not quantizing:
         raise ValueError(f"{path}: it has no weight that --to {recipe.to} would quantize anew")
+    _check_rules(steps, recipe)
     if recipe.imatrix and not guided:
         raise ValueError(f"--imatrix {recipe.imatrix} has no entry for any weight of {path}")
 
@@ -77,6 +78,27 @@ def _check_options(recipe: ModelRecipe) -> None:
         raise ValueError("--imatrix guides the search, so it cannot go with --no-search")
 
 
+def _check_rules(steps: list[ConversionStep], recipe: ModelRecipe) -> None:
+    """Refuses a rule that no tensor could follow. One that matches none is refused later."""
+    for rule in recipe.rules:
+        asked = [
+            step
+            for step in steps
+            if recipe.rule_for(step.sources[0]) is rule and not recipe.keeps(step.sources[0])
+        ]
+        if asked and all(_is_impossible(step, rule.to) for step in asked):
+            raise ValueError(
+                f"--scheme {brief(rule.pattern)} matches only tensors that cannot become "
+                f"{rule.to}, such as {brief(asked[0].sources[0].name)} ({asked[0].note})"
+            )
+
+
+def _is_impossible(step: ConversionStep, to: str) -> bool:
+    (tensor,) = step.sources
+    is_kept = reason_to_keep(tensor) or not (is_type(to) or fitting("q8_0", tensor))
+    return bool(is_kept) and tensor.type != to
+
+
 def _step(
     tensor: StoredTensor, recipe: ModelRecipe, mix: Mix, entries: dict[str, StoredTensor]
 ) -> ConversionStep:
@@ -108,7 +130,8 @@ def _cautions(steps: list[GgufQuantizeStep], recipe: ModelRecipe, guided: int) -
             f"{again:,} of the tensors were quantized before, and their errors add up. A 16-bit "
             "file gives a better model."
         )
-    if "_k" in recipe.to and (narrow := sum(x.sources[0].shape[-1] % 256 > 0 for x in steps)):
+    weights = (step.sources[0] for step in steps)
+    if narrow := sum("_k" in recipe.name_for(x) and x.shape[-1] % 256 > 0 for x in weights):
         yield (
             f"{narrow:,} of the tensors have rows that are no multiple of 256, so they take a "
             "larger type than a k-quant."

@@ -210,9 +210,12 @@ def _parsed(path: Path, cursor: Cursor) -> Gguf:
             raise ValueError(
                 f"it is damaged: {brief(following.name)} does not follow its neighbour"
             )
-    if in_order and (end := in_order[-1].start + in_order[-1].size) > cursor.size:
+    # With too low a count of tensors, all would be read from the wrong place. Only the size tells.
+    end = in_order[-1].start + in_order[-1].size if in_order else cursor.position
+    if not end <= cursor.size <= _padded(end, _alignment(fields)):
+        fault = "truncated" if cursor.size < end else "damaged"
         raise ValueError(
-            f"it is truncated: it has {cursor.size:,} bytes, but its header says {end:,}"
+            f"it is {fault}: it has {cursor.size:,} bytes, but its header says {end:,}"
         )
     return Gguf(path, tensors, None, fields)
 
