@@ -209,3 +209,39 @@ def test_a_tensor_that_changes_under_another_name_gives_the_values_that_it_had()
         return y
 
     assert function(buffer[1:]).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.std(),
+        lambda x: (x + 1).var(axis=1),
+        lambda x: lw.cast(x, "float64").std(),
+        lambda x: x.transpose(0, 1) * 2,
+        lambda x: x.max(1)[0],
+        lambda x: x.min(axis=0)[1],
+        lambda x: x[0].repeat(2),
+    ],
+)
+def test_a_method_that_means_something_else_to_pytorch_is_refused_on_a_tensor(function):
+    torch = pytest.importorskip("torch")
+    x, fused = np.float32([[1, 2], [4, 8]]), lw.fuse(function)
+    for _ in range(2):
+        np.testing.assert_allclose(fused(x), function(x), rtol=1e-6)
+    with pytest.raises(TypeError, match="other rules than NumPy's"):
+        fused(torch.from_numpy(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.var(x, axis=1) + x.std(ddof=1) + np.asarray(x).std(),
+        lambda x: (x - x.max(axis=1, keepdims=True))[0],
+        lambda x: x - x.max(axis=1)[:, None],
+        lambda x: x.transpose(1, 0).flatten() + np.repeat(x[0], 2),
+    ],
+)
+def test_numpys_own_spellings_take_a_tensor(function):
+    torch = pytest.importorskip("torch")
+    x = np.float32([[1, 2], [4, 8]])
+    np.testing.assert_allclose(lw.fuse(function)(torch.from_numpy(x)), function(x), rtol=1e-6)

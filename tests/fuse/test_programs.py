@@ -175,7 +175,7 @@ def test_elementary_functions_have_numpys_type_and_are_within_one_ulp(name, dtyp
 def test_another_librarys_ufunc_is_not_taken_for_numpys_of_that_name():
     from scipy import special
 
-    with pytest.raises(TypeError, match="cannot call the ufunc expm1"):
+    with pytest.raises(TypeError, match="another library's expm1"):
         lw.fuse(lambda x: special.expm1(x))(np.ones(3, "float16"))
 
 

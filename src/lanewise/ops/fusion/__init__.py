@@ -8,6 +8,7 @@ the same trace and the same compiled code.
     tracer     the stand-in for an array
     trace      the recorded calls, and the arrays and words of one run
     promotion  NumPy's rules of types, asked of NumPy
+    dialects   what other libraries' arrays mean by NumPy's names
     recording  one run of the function, and the operator that it gives
     scope      the stand-ins for all else that it reads, and the guards that spare it a run
     snapshots  copies of the arrays that it may change after it has used them

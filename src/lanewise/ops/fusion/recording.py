@@ -190,7 +190,7 @@ def record(
     def run(trace: Trace, mode: RunMode, callee: Any, values: Sequence[Any]) -> Recording:
         TRACE.set(trace)
         for place, kind in labelled:
-            values[place].labelled_class = kind
+            values[place].dialect_class = kind
         try:
             returned = callee(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
         except Exception as error:
@@ -376,7 +376,7 @@ def _on_real_objects(
         # The function may change an argument through another name, after it has used it.
         is_held = is_held or any(_may_share_memory(array, x) for x in held)
         tracer = Tracer(trace, trace.input(snapshot(array, label) if is_held else array, label))
-        tracer = tracer.labelled_as(type(array))
+        tracer = tracer.in_dialect_of(type(array))
         return tracer if type(array) is Spec else tracers.setdefault(id(array), tracer)
 
     recording = copy_context().run(

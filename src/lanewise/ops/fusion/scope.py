@@ -181,7 +181,7 @@ class Scope:
         self.sources[value.number] = source
         if may_repeat and id(array) in self._known:
             return self._met_again(array, source)
-        return self._remember(array, source, Tracer(self.trace, value).labelled_as(type(array)))
+        return self._remember(array, source, Tracer(self.trace, value).in_dialect_of(type(array)))
 
     def stand_in(self, value: Any, source: str, name: str) -> Any:
         """What the function is given in place of a value. `name` is for messages."""

@@ -18,7 +18,7 @@ from lanewise.kernels.indexing import IndexMap
 from lanewise.kernels.planner.graph import TracedValue
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
-from lanewise.ops.fusion.labels import counterpart, is_own_method, library_with_labels
+from lanewise.ops.fusion.dialects import class_of_result, counterpart, dialect_of, is_own_method
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
 from lanewise.ops.fusion.storage import Storage, viewed
 from lanewise.ops.fusion.trace import Trace, user_line
@@ -101,10 +101,10 @@ class Tracer:
     """
 
     __slots__ = (
+        "dialect_class",
         "index_map",
         "is_scalar",
         "is_writable",
-        "labelled_class",
         "run",
         "selection",
         "storage",
@@ -116,8 +116,8 @@ class Tracer:
         self.storage = value if isinstance(value, Storage) else Storage(value, value.call is None)
         self.index_map: IndexMap | None = None
         self.selection: Selection | None = None
-        self.labelled_class: type | None = None
-        """That of pandas or xarray which the undecorated function would hold here, if any."""
+        self.dialect_class: type | None = None
+        """That of pandas, xarray or PyTorch which the undecorated function holds here, if any."""
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} array of shape {self.extents}>"
@@ -125,7 +125,13 @@ class Tracer:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` and `np.isscalar` must send the function down the path that NumPy would."""
-        return self.dtype.type if self.is_scalar else self.labelled_class or np.ndarray
+        return self.dtype.type if self.is_scalar else self._labelled_class or np.ndarray
+
+    @property
+    def _labelled_class(self) -> type | None:
+        # PyTorch's compiled code would read the memory of anything that claims to be a tensor.
+        kind = self.dialect_class
+        return None if kind is None or dialect_of(kind) == "torch" else kind
 
     @property
     def traced_value(self) -> TracedValue:
@@ -195,17 +201,17 @@ class Tracer:
     def holding(self, value: TracedValue) -> Tracer:
         """A new array that is a scalar or a selection if this one is."""
         result = Tracer(self.run, Storage(value), self.is_scalar)
-        result.selection, result.labelled_class = self.selection, self.labelled_class
+        result.selection, result.dialect_class = self.selection, self.dialect_class
         return result
 
-    def labelled_as(self, kind: type | None) -> Tracer:
-        """The same memory, as an array of that class if it has labels, and else as NumPy's."""
-        kind = kind if kind and not self.is_scalar and library_with_labels(kind) else None
-        if kind is self.labelled_class:
+    def in_dialect_of(self, kind: type | None) -> Tracer:
+        """The same memory, as an array of that class if it has a dialect, and else as NumPy's."""
+        kind = kind if kind and not self.is_scalar and dialect_of(kind) else None
+        if kind is self.dialect_class:
             return self
         result = Tracer(self.run, self.storage, self.is_scalar)
         result.index_map, result.is_writable = self.index_map, self.is_writable
-        result.selection, result.labelled_class = self.selection, kind
+        result.selection, result.dialect_class = self.selection, kind
         return result
 
     def twin(self, value: TracedValue | None = None) -> Tracer:
@@ -330,11 +336,11 @@ class Tracer:
         refuse(f"call np.{function.__name__} with {given}")
 
     def __getattr__(self, name: str) -> Any:
-        if self.labelled_class is not None and hasattr(self.labelled_class, name):
+        if (kind := self._labelled_class) is not None and hasattr(kind, name):
             if name in ("values", "data", "to_numpy"):
                 return partial(_bare, self) if name == "to_numpy" else _bare(self)
             if not hasattr(np.ndarray, name):
-                refuse(f"use a {self.labelled_class.__name__}'s .{name}")
+                refuse(f"use a {kind.__name__}'s .{name}")
         if name in _PROBED or not hasattr(np.ndarray, name):
             raise AttributeError(f"a fused function sees NumPy arrays, which have no {name!r}")
         member = getattr(np.ndarray, name)
@@ -376,27 +382,31 @@ class Tracer:
 
 def _follow(member: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """Traces one of NumPy's functions or methods, by the rules of the array that it is given."""
-    kind = arguments[0].labelled_class if arguments and type(arguments[0]) is Tracer else None
+    kind = arguments[0].dialect_class if arguments and type(arguments[0]) is Tracer else None
     arguments, keywords = _bare(arguments), {name: _bare(x) for name, x in keywords.items()}
     if kind is None or not is_own_method(member):
         return FUNCTIONS[member](*arguments, **keywords)
     if (found := counterpart(kind, member, arguments, keywords)) is None:
         what = "index" if member.__name__.endswith("etitem") else f"take the {member.__name__} of"
-        refuse(f"{what} a {kind.__name__} like this, which has other rules than NumPy's")
+        refuse(
+            f"{what} a {kind.__name__} like this, which has other rules than NumPy's",
+            f"write np.asarray(x) for NumPy's meaning, or {_OUTSIDE}",
+        )
+    kind = class_of_result(kind, member, arguments, keywords)
     result = FUNCTIONS[found[0]](*arguments, **found[1])
-    return result.labelled_as(kind) if type(result) is Tracer else result
+    return result.in_dialect_of(kind) if type(result) is Tracer else result
 
 
 def _bare(item: Any) -> Any:
     if type(item) in (list, tuple) and holds_a_tracer(item):
         return type(item)(map(_bare, item))
-    return item.labelled_as(None) if type(item) is Tracer else item
+    return item.in_dialect_of(None) if type(item) is Tracer else item
 
 
-def _labelled_class_of(operands: Sequence[Any]) -> type | None:
+def _dialect_class_of(operands: Sequence[Any]) -> type | None:
     for operand in operands:
-        kind = operand.labelled_class if type(operand) is Tracer else type(operand)
-        if kind and library_with_labels(kind):
+        kind = operand.dialect_class if type(operand) is Tracer else type(operand)
+        if kind and dialect_of(kind):
             return kind
     return None
 
@@ -471,7 +481,7 @@ def apply(name: str, *operands: Any) -> Tracer:
         raise trace.refused(error) from None  # NumPy has types that the kernels lack.
     result = made(value, is_scalar=name != "where" and not value.layout.shape)
     result.selection = selection
-    return result.labelled_as(_labelled_class_of(operands))
+    return result.in_dialect_of(_dialect_class_of(operands))
 
 
 def shared_selection(operands: Sequence[Any]) -> Selection | None:
@@ -539,7 +549,7 @@ def call(
     trace = TRACE.get()
     operands = tuple([value_of(trace, array) for array in inputs])
     results = [Tracer(trace, x) for x in trace.call_operator(operator, operands, options, per_call)]
-    # An operator keeps xarray's labels, but not those of pandas.
-    if (kind := _labelled_class_of(inputs[:1])) and library_with_labels(kind) == "xarray":
-        results = [result.labelled_as(kind) for result in results]
+    # An operator gives a tensor for a tensor and keeps xarray's labels, but not those of pandas.
+    if (kind := _dialect_class_of(inputs[:1])) and dialect_of(kind) in ("xarray", "torch"):
+        results = [result.in_dialect_of(kind) for result in results]
     return tuple(results) if len(results) > 1 else results[0]

@@ -161,7 +161,7 @@ def _converted(original: Any, a: Any, dtype: Any = None, *arguments: Any, **opti
         result = original(a, dtype, *arguments, **options)
         return result if result is a else _as_table(result, source=a)
     x = traced(a) if dtype is None or type(a) is Tracer else _stacked_as(a, dtype)
-    x = x.labelled_as(None)
+    x = x.in_dialect_of(None)
     x = x.astype(dtype or x.dtype, copy=bool(options.get("copy", original is np.array)))
     if x.is_scalar:
         x = made(x.traced_value)
@@ -194,7 +194,7 @@ class _ScalarType(type):
 
     def __call__(cls, *arguments: Any) -> Any:
         if holds_a_tracer(arguments):
-            x = traced(*arguments).labelled_as(None).astype(cls.__base__, copy=False)
+            x = traced(*arguments).in_dialect_of(None).astype(cls.__base__, copy=False)
             return x if x.ndim else made(x.traced_value, is_scalar=True)
         return cls.__bases__[0](*arguments)
 

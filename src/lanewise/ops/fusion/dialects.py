@@ -1,7 +1,7 @@
-"""Where the arrays of pandas, Polars and xarray mean something else by NumPy's names.
+"""Where the arrays of pandas, Polars, xarray and PyTorch mean something else by NumPy's names.
 
-Their `sum` leaves NaN out, pandas' `std` divides by n - 1, and `series[0]` looks up a label. A
-fused function on them must do the same, or refuse.
+A Series' `sum` leaves NaN out, `series[0]` looks up a label, and a tensor's `std` divides by
+n - 1. A fused function on them must do the same, or refuse.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-_LIBRARIES = "pandas", "polars", "xarray"
-_CLASSES = "Series", "DataFrame", "DataArray", "Variable"
+_LIBRARIES = "pandas", "polars", "xarray", "torch"
+_CLASSES = "Series", "DataFrame", "DataArray", "Variable", "Tensor"
 
 _REDUCTIONS = "sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin"
 _SKIPPING_NAN = {name: getattr(np, f"nan{name}") for name in (*_REDUCTIONS, "cumsum", "cumprod")}
@@ -26,23 +26,55 @@ _DELEGATED = (
 )  # fmt: skip
 
 
+class ValuesAndIndices:
+    """The pair that PyTorch gives for a tensor's `max` or `min` along an axis."""
+
+
 @lru_cache(maxsize=256)
-def library_with_labels(kind: type) -> str | None:
+def dialect_of(kind: type) -> str | None:
     """The library of such a class of array, or None for any other class."""
+    if kind is ValuesAndIndices:
+        return "torch"
     packages = (x.__module__.partition(".")[0] for x in kind.__mro__ if x.__name__ in _CLASSES)
     return next((package for package in packages if package in _LIBRARIES), None)
 
 
 def is_own_method(member: Any) -> bool:
-    """Whether a labelled array does this by its own rules, and so gives a labelled result."""
+    """Whether such an array does this by its own rules, and so gives one of its own class."""
     return member.__name__ in _DELEGATED or member is getattr(np.ndarray, member.__name__, None)
+
+
+def class_of_result(
+    kind: type, member: Any, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> type:
+    is_extreme = member is np.ndarray.max or member is np.ndarray.min
+    has_axis = len(arguments) > 1 or "axis" in keywords
+    return ValuesAndIndices if is_extreme and has_axis and dialect_of(kind) == "torch" else kind
+
+
+def _means_the_same_to_torch(
+    kind: type, member: Any, others: Sequence[Any], keywords: dict[str, Any]
+) -> bool:
+    """It is also true of a call that PyTorch would refuse, which then has only one meaning."""
+    if member is np.ndarray.var or member is np.ndarray.std:
+        return "ddof" in keywords
+    if member is np.ndarray.transpose:
+        return len(others) != 2 or tuple(others) in ((1, 0), (-1, -2))
+    if member is np.ndarray.repeat or member is np.ndarray.flatten:
+        return "axis" in keywords or not others
+    is_item = member.__name__ == "getitem" and type(others[0]) in (int, slice)
+    return not (is_item and kind is ValuesAndIndices)
 
 
 def counterpart(
     kind: type, member: Any, arguments: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]] | None:
     """NumPy's function for what such an array's method does, and its keywords. None if none is."""
-    name, library, (array, *others) = member.__name__, library_with_labels(kind), arguments
+    name, library, (array, *others) = member.__name__, dialect_of(kind), arguments
+    if library == "torch":
+        # Following PyTorch would make the result depend on whether the trace saw a tensor.
+        is_same = _means_the_same_to_torch(kind, member, others, keywords)
+        return (member, keywords) if is_same else None
     if library == "xarray":
         if name in ("getitem", "setitem") and type(key := others[0]) is tuple:
             # It takes each array of indices along an axis of its own.
