@@ -138,6 +138,22 @@ def test_a_cache_that_everyone_may_write_is_not_used(tmp_path, monkeypatch):
     assert "other users can write" in cache.describe()
 
 
+@needs.WINDOWS
+def test_a_replaced_file_keeps_its_access_list(tmp_path):
+    from lanewise.outputs.file import OutputFile
+    from lanewise.system.windows import is_mine_and_is_shared
+
+    (path := tmp_path / "report.json").write_text("old")
+    assert is_mine_and_is_shared(path) == (True, False)
+    advapi, descriptor, access_list = ctypes.windll.advapi32, ctypes.c_void_p(), 4
+    parse = advapi.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse("D:(A;;FA;;;WD)", 1, ctypes.byref(descriptor), None)
+    assert advapi.SetFileSecurityW(str(path), access_list, descriptor)
+    OutputFile(path).write(b"new")
+    assert path.read_text() == "new"
+    assert is_mine_and_is_shared(path) == (True, True)
+
+
 def test_check_takes_a_whole_path(run):
     """On Windows the path has a colon of its own."""
     line = "check reduce_max --dtype int8 --only sizes --html a.html --json a.json --impl"

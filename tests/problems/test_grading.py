@@ -233,6 +233,18 @@ def test_a_folder_is_graded_to_the_end_into_a_new_file():
     assert (book["status"], len(book["results"])) == (2, 2)
 
 
+def test_a_resumed_folder_sees_a_change_in_what_an_answer_loads():
+    problem("return x.relu()", name="problems/1_a.py")
+    helper = HERE / "answers" / "floor.h"
+    answer(
+        f"return x.clamp(min=float(open({str(helper.absolute())!r}).read()))", name="answers/1_a.py"
+    )
+    call = HERE / "problems", "--impl", HERE / "answers", "--json", HERE / "all.json"
+    for floor, status in ("0", 0), ("0.5", 1):
+        helper.write_text(floor)
+        assert run(*call) == status
+
+
 def test_a_folder_is_resumed_after_an_interruption(monkeypatch, capsys):
     from lanewise.testing.problems import folder
 

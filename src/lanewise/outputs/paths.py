@@ -54,7 +54,7 @@ def keep_permissions(old: Path, new: Path) -> None:
     """Gives `new` the mode and the owner of `old`, if that exists and is of the same kind."""
     if old.exists() and old.is_dir() == new.is_dir():
         status = old.stat()
-        filesystem.copy_owner(status, new)
+        filesystem.copy_owner(old, new)
         if status.st_mode != new.stat().st_mode:
             new.chmod(stat.S_IMODE(status.st_mode))
 

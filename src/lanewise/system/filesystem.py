@@ -69,12 +69,20 @@ def remove_lock(file: BinaryIO) -> None:
     Path(file.name).unlink()
 
 
-def copy_owner(old: os.stat_result, new: Path) -> None:
-    """Gives a file the group and the owner of the one that it replaces, as far as is allowed."""
-    if sys.platform != "win32":
-        with suppress(OSError):
-            os.chown(new, -1, old.st_gid)
-            os.chown(new, old.st_uid, -1)
+def copy_owner(old: Path, new: Path) -> None:
+    """Gives a file the group and the owner of the one that it replaces, as far as is allowed.
+
+    On Windows it gets the access list, which is what says there whose file it is.
+    """
+    with suppress(OSError):
+        if sys.platform == "win32":
+            from lanewise.system.windows import copy_access_list
+
+            copy_access_list(old, new)
+        else:
+            status = old.stat()
+            os.chown(new, -1, status.st_gid)
+            os.chown(new, status.st_uid, -1)
 
 
 def may_be_planted(path: Path) -> bool:

@@ -65,7 +65,8 @@ _TRUSTED = ("S-1-5-18", "S-1-5-32-544", "S-1-3-0", "S-1-3-4")
 _APPLICATIONS = "S-1-15-"
 
 _FILE_OBJECT = 1
-_OWNER_AND_ACCESS_LIST = 0x1 | 0x4
+_OWNER, _ACCESS_LIST = 0x1, 0x4
+_MOST_DESCRIPTOR_BYTES = 1 << 17
 _DENYING_ENTRY = 1
 # Writing, appending, deleting a child, changing the list or the owner, and the generic rights.
 _CHANGING_RIGHTS = 0x2 | 0x4 | 0x40 | 0x4_0000 | 0x8_0000 | 0x1000_0000 | 0x4000_0000
@@ -96,7 +97,7 @@ def is_mine_and_is_shared(path: Path) -> tuple[bool, bool]:
     owner, access_list, descriptor = c_void_p(), c_void_p(), c_void_p()
     parts = byref(owner), None, byref(access_list), None, byref(descriptor)
     read_security = load("advapi32").GetNamedSecurityInfoW
-    if error := read_security(str(path), _FILE_OBJECT, _OWNER_AND_ACCESS_LIST, *parts):
+    if error := read_security(str(path), _FILE_OBJECT, _OWNER | _ACCESS_LIST, *parts):
         raise ctypes.WinError(error)
     try:
         # With no list at all, as on a FAT disk, everyone may do everything.
@@ -104,6 +105,13 @@ def is_mine_and_is_shared(path: Path) -> tuple[bool, bool]:
         return _is_trusted(_text_of(owner)), is_shared
     finally:
         load("kernel32").LocalFree(descriptor)
+
+
+def copy_access_list(old: Path, new: Path) -> None:
+    descriptor, length = ctypes.create_string_buffer(_MOST_DESCRIPTOR_BYTES), ctypes.c_uint32()
+    arguments = str(old), _ACCESS_LIST, descriptor, len(descriptor), byref(length)
+    call("GetFileSecurityW", *arguments, library="advapi32")
+    call("SetFileSecurityW", str(new), _ACCESS_LIST, descriptor, library="advapi32")
 
 
 def _writers(access_list: c_void_p) -> Iterator[str]:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lanewise.testing.session import Progress
 _FORMAT, _FORMAT_VERSION = "lanewise-grades", 1
 _KERNELBENCH_NAME = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel")
 _MOST_REASON = 100
+_CODE_SUFFIXES = ".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".so", ".dll"
 
 
 @dataclass
@@ -86,7 +87,8 @@ def grade_folder(
     book = Gradebook(grading)
     pairs = _pairs(problems, answers, book)
     kept = {each["digest"]: each for each in earlier.get("results", ())}
-    digests = [_digest(problem, answer, grading) for problem, answer in pairs]
+    named = _files_by_name(problems, answers)
+    digests = [_digest(_with_named_files(pair, named), grading) for pair in pairs]
     results = {digest: kept[digest] for digest in digests if digest in kept}
     for done, ((problem, answer), digest) in enumerate(zip(pairs, digests, strict=True)):
         if digest not in results:
@@ -117,8 +119,33 @@ def _result(problem: Path, answer: Path, grading: Grading, progress: Progress) -
     return {"problem": str(problem), **report.grades[0], "report": json.loads(report.to_json())}
 
 
-def _digest(problem: Path, answer: Path, grading: Grading) -> str:
-    files = [(str(each), each.read_bytes()) for each in (problem, answer)]
+def _files_by_name(*folders: Path) -> dict[str, list[Path]]:
+    """The code in the folders, under the word by which a program would import or load each file."""
+    named: dict[str, list[Path]] = {}
+    for path in sorted({each for folder in folders for each in folder.rglob("*")}):
+        if path.suffix in _CODE_SUFFIXES and path.is_file():
+            name = path.parent.name if path.stem == "__init__" else path.name
+            named.setdefault(re.split(r"\W", name)[0], []).append(path)
+    return named
+
+
+def _with_named_files(files: Sequence[Path], named: dict[str, list[Path]]) -> list[Path]:
+    """The files, and all that they may use. A name that is only a coincidence costs a new grade."""
+    found = list(files)
+    for path in found:
+        words = dict.fromkeys(re.findall(r"\w+", path.read_text("utf-8", "replace")))
+        meant = (each for word in words for each in named.get(word, ()))
+        found += [each for each in meant if each not in found and not _is_a_cousin(each, path)]
+    return found
+
+
+def _is_a_cousin(named: Path, user: Path) -> bool:
+    """Whether it only shares the user's name, as when each answer's folder has a kernel.py."""
+    return named.name == user.name and named.stem != "__init__"
+
+
+def _digest(paths: Sequence[Path], grading: Grading) -> str:
+    files = [(str(each), each.read_bytes()) for each in paths]
     return hashlib.sha256(repr((files, grading, lanewise.__version__)).encode()).hexdigest()
 
 
