@@ -228,7 +228,7 @@ def test_convert_quantizes_a_model(run):
     name, x = "model.layers.0.mlp.down_proj.weight", weights(16, 64)
     assert run("convert --to nvfp4", model_folder({name: x}), "out")[0] == 0
     _, _, packed = loaded_folder("out")[f"{name}_packed"]
-    assert packed == reference.quantize(x, "nvfp4").codes.tobytes()
+    assert packed == reference.quantize(x, "nvfp4", search=True).codes.tobytes()
 
 
 @needs.WINDOWS
@@ -243,5 +243,6 @@ def test_an_output_that_is_open_elsewhere_is_kept(run):
 def test_letters_that_the_output_cannot_encode_are_no_error(tmp_path):
     source = saved({"權重": np.float32([1e-9])}, tmp_path / "in")
     command = [sys.executable, "-m", "lanewise", "convert", source, os.devnull, "--to", "float16"]
+    command.append("--allow-underflow")
     variables = os.environ | {"PYTHONIOENCODING": "cp1252"}
     assert subprocess.run(command, stdout=subprocess.DEVNULL, env=variables).returncode == 0
