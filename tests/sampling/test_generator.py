@@ -48,8 +48,8 @@ MISUSES = [
     ("normal", 0, 1, 2.0),
     ("normal", 1j),
     ("random", 2, "int32"),
-    ("random", 2, "float64", np.empty(3)),
-    ("random", None, "float32", np.empty(3)),
+    ("random", 2, "float64", np.zeros(3)),
+    ("random", None, "float32", np.zeros(3)),
 ]
 
 
