@@ -53,7 +53,7 @@ FAULTY = [
     (k.matmul_misreading_a_transpose, "strides", "strides"),
     (k.softmax_failing_on_masks, "masks", "infinite inputs"),
     (k.softmax_online_from_infinity, "masks", "infinite inputs"),
-    (k.softmax_narrow_in_long_rows, "precision", "no model"),
+    (k.softmax_narrow_in_long_rows, "precision", "as a narrower type does"),
     (k.softmax_missing_some_of_many_long_rows, "large", "after the first 32"),
     (k.softmax_wrong_at_odd_multiples_of_256, "large", "tile of 512"),
     (k.matmul_with_a_wrong_fast_path, "shapes", "skips the tail"),

@@ -79,7 +79,8 @@ KNOWN = [
     Known(
         "torch", call("l2_pool", ONES, size=2, ceil_mode=True, mean=False), "options", "overhang"
     ),
-    Known("jax", draws(np.float32(1e8)), "distribution", "variance / rate", too_spread),
+    # From a rate of 10^6 the fit shows it, before the variance does.
+    Known("jax", draws(np.float32(1e8)), "distribution", "follow the Poisson", too_spread),
     Known("numpy torch tensorflow", draws(1e16), "distribution", "variance / rate", too_spread),
     Known("torch", call("poisson", [INF], seed=1), "invalid", "rate of inf", any_result),
     Known("tensorflow", call("poisson", [NAN], seed=1), "invalid", "not return", lambda _: False),
