@@ -13,6 +13,7 @@ import typer
 import lanewise
 from lanewise.formats import format_of
 from lanewise.ops.registry import OPERATORS
+from lanewise.outputs.signals import Signalled
 from lanewise.outputs.text import printable
 from lanewise.peers import Choice
 from lanewise.peers.base import NotInstalled
@@ -57,6 +58,8 @@ def refusing_bad_calls() -> Iterator[None]:
     except (ValueError, TypeError, OSError, NotInstalled) as error:
         typer.echo(f"lanewise: {printable(' '.join(str(error).split()))}", err=True)
         raise typer.Exit(2) from error
+    except Signalled:
+        raise
     except SystemExit as ending:
         typer.echo(f"lanewise: your code asked to exit, with {printable(str(ending))}", err=True)
         raise typer.Exit(2) from ending

@@ -18,6 +18,10 @@ _usual_handlers: dict[int, Any] = {}
 _received: list[int] = []
 
 
+class Signalled(SystemExit):
+    """It ends the process with the status that the signal would have given it."""
+
+
 @contextmanager
 def signals_held() -> Iterator[None]:
     """A signal that comes after the last `stop_if_signalled` is dropped.
@@ -45,10 +49,10 @@ def signals_held() -> Iterator[None]:
 
 
 def stop_if_signalled() -> None:
-    """Raises `KeyboardInterrupt` or `SystemExit` if a signal is being held back."""
+    """Raises `KeyboardInterrupt` or `Signalled` if a signal is being held back."""
     while _received:
         number = _received.pop(0)
         handler = _usual_handlers[number]
         if not callable(handler):
-            raise SystemExit(128 + number)
+            raise Signalled(128 + number)
         handler(number, None)

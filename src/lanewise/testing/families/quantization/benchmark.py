@@ -144,7 +144,9 @@ class _SchemeBenchmark(Benchmark):
         if device != "cuda":
             yield Row(self.operator, "bfloat16", _CACHED, {"scheme": "mxfp4"})
             for scheme in GGUF_SCHEMES:
-                yield Row(self.operator, "float32", _GGUF, {"scheme": scheme})
+                yield Row(
+                    self.operator, "float32", _GGUF, {"scheme": scheme}, quick=scheme == "q8_0"
+                )
 
     def groups(self, row: Row) -> tuple[str, ...]:
         if row.options.get("search"):
