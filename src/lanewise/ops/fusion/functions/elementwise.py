@@ -147,6 +147,8 @@ def _round(a: Tracer, decimals: int = 0, out: Any = None) -> Tracer:
         result = (
             apply("rint", quotient if a.dtype.kind in "iu" else quotient.astype(dtype)) * factor
         )
+        if dtype.kind in "iu" and dtype.itemsize < 8:
+            result = result.astype(np.int64)  # A multiple beyond the type's range wraps in NumPy.
     return result.astype(dtype) if out is None else into(out, result.astype(dtype))
 
 
@@ -290,7 +292,7 @@ def _slope(x: Tracer, axis: int, step: Any, edge_order: int, dtype: Any) -> Trac
 @implements(np.unwrap)
 def _unwrap(p: Tracer, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Tracer:
     steps, axis, half = _diff(p, axis=axis), normalize_axis_index(axis, p.ndim), period / 2
-    if (dtype := np.result_type(steps.dtype, period)).kind != "f":
+    if (dtype := np.result_type(steps.dtype, period)).kind in "iub":
         refuse("unwrap integers by an integer period")
     wrapped = (steps + half) % period - half
     wrapped[(wrapped == -half) & (steps > 0)] = half
