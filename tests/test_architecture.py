@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import operator
 import re
 import subprocess
 from collections import Counter
@@ -15,7 +16,9 @@ from platforms import needs
 import lanewise as lw
 from lanewise.cli import main
 from lanewise.cli.options import parse_operator
-from lanewise.ops.registry import OPERATORS
+from lanewise.export import export
+from lanewise.kernels.descriptions import Scan
+from lanewise.ops.registry import OPERATORS, declare
 
 PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"
 X = np.linspace(-5, 5, 1001, dtype="float32")
@@ -48,6 +51,22 @@ def test_it_exports(relu):
     y = np.empty_like(X)
     assert ctypes.CDLL("./relu.so").lanewise_relu(X.ctypes, y.ctypes, ctypes.c_int64(X.size)) == 0
     assert (y == EXPECTED).all()
+
+
+@needs.CC
+def test_any_description_exports_for_one_shape(tmp_path):
+    @declare("x", is_listed=False)
+    def running_sum(x, *, out=None):
+        return Scan(operator.add, axis=0)
+
+    with pytest.raises(ValueError, match="running_sum needs --shape"):
+        export([running_sum.declaration], "scalar")
+    exported = export([running_sum.declaration], "scalar", shape=X.shape)
+    (tmp_path / "sum.o").write_bytes(exported.object)
+    subprocess.run(["cc", "-shared", "sum.o", "-o", "sum.so"], check=True, cwd=tmp_path)
+    y = np.empty_like(X)
+    assert ctypes.CDLL(tmp_path / "sum.so").lanewise_running_sum(X.ctypes, y.ctypes) == 0
+    assert (y == np.cumsum(X)).all()
 
 
 def test_it_is_timed(relu, capsys):

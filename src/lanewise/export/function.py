@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
+from lanewise.kernels.geometry import Geometry
 from lanewise.kernels.launch import Kernel, PerCall, map_leaves
-from lanewise.kernels.layout import STATUS, Address
+from lanewise.kernels.layout import SCRATCH, STATUS, Address
+from lanewise.kernels.loops import Loop
 from lanewise.lang import (
     F64,
     I32,
@@ -60,22 +62,6 @@ class CFunction:
     parameters: Sequence[CParameter]
     body: Callable[..., None]
     """Traces the work, given a `Lanes` or `Pointer` for each parameter."""
-
-    def with_extents(self, extents: Mapping[str, int]) -> CFunction:
-        """The same function, with constants in place of the parameters that have these names."""
-        known = {x.name: extents[x.name] for x in self.parameters if x.name in extents}
-        if not known:
-            return self
-
-        def body(*values: Any) -> None:
-            passed = iter(values)
-            names = (parameter.name for parameter in self.parameters)
-            self.body(*(constant(known[x], I64) if x in known else next(passed) for x in names))
-
-        listed = ", ".join(f"{name} = {extent}" for name, extent in known.items())
-        kept = [parameter for parameter in self.parameters if parameter.name not in known]
-        description = f"{self.description} Built in: {listed}."
-        return replace(self, description=description, parameters=kept, body=body)
 
     def has_floats(self, target: CpuTarget) -> bool:
         module = Module(target)
@@ -148,12 +134,10 @@ def check_extents(extents: Sequence[Lanes], element_size: int = 1) -> None:
     end_if(elements > MAX_ELEMENTS)
 
 
-def check_arrays(
-    inputs: Sequence[CArray], outputs: Sequence[CArray], in_place: bool = False
-) -> None:
+def check_arrays(inputs: Sequence[CArray], outputs: Sequence[CArray], in_place: bool) -> None:
     """Refuses what cannot be an array, and overlap. With no result to write, the call is done.
 
-    `in_place` lets the output be the first input itself, if their elements are of one size.
+    `in_place` lets the output be the first input itself.
     """
     arrays = [*inputs, *outputs]
     for array in arrays:
@@ -163,30 +147,47 @@ def check_arrays(
     end_if(sizes[-1] == 0, DONE)
     starts = [array.start.address.to(word) for array in arrays]
     stops = [start + size for start, size in zip(starts, sizes, strict=True)]
-    for number, array in enumerate(arrays):
+    for number in range(len(arrays)):
         end_if((starts[number] == 0) & (sizes[number] > 0))
         for other in range(number if number >= len(inputs) else 0):
             overlaps = (starts[number] < stops[other]) & (starts[other] < stops[number])
-            if in_place and other == 0 and array.format.size == inputs[0].format.size:
+            if in_place and other == 0:
                 overlaps &= starts[number] != starts[other]
             end_if(overlaps)
 
 
-def run(
-    kernel: Kernel, arguments: Any, arrays: Sequence[Pointer], per_call: Sequence[Lanes] = ()
-) -> None:
-    """Traces a whole launch in line. If it sets the status, the call is refused."""
-    status = stack_buffer(I64.size)
-    status.store(constant(0, I64))
-    bases = dict(enumerate(arrays)) | {STATUS.array: status}
+class CCall(NamedTuple):
+    """One call of a function that is being traced, once its arguments have been checked."""
 
-    def traced(word: Lanes | int | Address | PerCall) -> Lanes | Pointer:
-        if isinstance(word, Address):
-            return bases[word.array] + word.offset
-        return per_call[word.number].to(I64) if isinstance(word, PerCall) else constant(word, I64)
+    pointers: Sequence[Pointer]
+    """Those of the description's inputs and outputs, and then that of any workspace."""
+    loops: Sequence[Loop[Any]]
+    """One for each axis of the work, with its stride in each of those inputs and outputs."""
+    words: Sequence[Lanes] = ()
+    """The `PerCall` words."""
+    geometry: Sequence[Geometry[Any]] = ()
+    """The windows along each pooled axis."""
 
-    kernel.trace(_grid(), map_leaves(traced, arguments))
-    end_if(status.load(I64) != 0)
+    @property
+    def addresses(self) -> list[Address]:
+        return [Address(number) for number in range(len(self.pointers))]
+
+    def run(self, kernel: Kernel, arguments: Any) -> None:
+        """Traces a whole launch in line. If it sets the status, the call is refused."""
+        status = stack_buffer(I64.size)
+        status.store(constant(0, I64))
+        bases = dict(enumerate(self.pointers))
+        bases |= {STATUS.array: status, SCRATCH.array: self.pointers[-1]}
+
+        def traced(word: Lanes | int | Address | PerCall) -> Lanes | Pointer:
+            if isinstance(word, Address):
+                return bases[word.array] + word.offset
+            if isinstance(word, PerCall):
+                return self.words[word.number].to(I64)
+            return constant(word, I64)
+
+        kernel.trace(_grid(), map_leaves(traced, arguments))
+        end_if(status.load(I64) != 0)
 
 
 def _grid() -> Grid:

@@ -1,12 +1,15 @@
-"""The C header that declares some exported functions."""
+"""The C header that declares some exported functions, and says how much stack each needs."""
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from lanewise.export.function import CFunction, CParameter
 from lanewise.formats import Format
+from lanewise.lang import Module
 from lanewise.targets import CpuTarget
 from lanewise.targets.embedded import EmbeddedTarget
 
@@ -79,3 +82,27 @@ def _comment(*paragraphs: str) -> str:
     """Each line opens and closes its own comment, and no text can do either."""
     lines = (line for text in paragraphs for line in textwrap.wrap(text.replace("*", " * "), 93))
     return "\n".join(f"/* {line} */" for line in lines)
+
+
+# An x86 call pushes its return address, and a function that calls nothing may use the bytes just
+# below its frame. LLVM counts neither.
+_X86_RETURN_ADDRESS, _X86_RED_ZONE = 8, 128
+
+
+def stack_needs(target: CpuTarget, module: Module, frames: Mapping[str, int]) -> dict[str, int]:
+    """For each function, the bytes of its deepest chain of calls inside the module."""
+    callees = {}
+    for text in module.definitions.values():
+        if text.startswith("define"):
+            name, *mentioned = re.findall(r"@([\w.]+)", text)
+            callees[name] = set(mentioned) - {name}
+    is_x86 = target.triple.startswith("x86_64")
+    # A function may first move the stack pointer down, to align its buffers and vectors.
+    per_call = max(target.buffer_alignment, target.vector_bytes) + _X86_RETURN_ADDRESS * is_x86
+
+    @cache
+    def need(name: str) -> int:
+        deepest = max(map(need, callees[name] & callees.keys()), default=_X86_RED_ZONE * is_x86)
+        return frames.get(name, 0) + per_call + deepest
+
+    return {name: need(name) for name in callees}

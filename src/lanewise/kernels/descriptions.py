@@ -59,6 +59,8 @@ class Operation(ABC):
 class Description(Operation):
     in_place: ClassVar[bool] = False
     """Whether an output may be the very memory of an input."""
+    parameters: tuple[Parameter, ...] = ()
+    """The run-time numbers that its arithmetic takes. With none, it reads a call's words itself."""
 
     def part(self, box: Box, *inputs: Layout) -> Description:
         """A box of the work on these inputs. It takes just the parts of them that it reads."""
@@ -249,7 +251,7 @@ class Reduce(_WithReducer):
         shown = self._shown_axes(len(shape))
         result = tuple(Reach(axis, units[axis]) for axis in shown)
         outputs = each.outputs + (result,) * len(reducer.results)
-        return each._replace(units=units, outputs=outputs, merges=True)
+        return Footprint(shape, units, each.inputs, outputs, True, reducer.gives_positions)
 
     def after(self, work: Map, *inputs: Layout) -> Description | None:
         """Where there are rows to cut into tiles, a temporary stays in the cache."""
@@ -314,7 +316,8 @@ class Window(_WithReducer):
         first = list(each.inputs[0])
         for axis, windows in zip(self.axes, self.windows, strict=True):
             first[axis] = Reach(axis, windows=windows)
-        return each._replace(inputs=(tuple(first), *each.inputs[1:]))
+        read = tuple(first), *each.inputs[1:]
+        return each._replace(inputs=read, counts_positions=self.reducer.gives_positions)
 
     def part(self, box: Box, *inputs: Layout) -> Description:
         """No window is ever split, and a window's result does not depend on where it lies."""
@@ -424,7 +427,8 @@ class Sample(Description):
         return (Layout.dense(self.samples + shape, self.sampler.result, order, self.swapped),)
 
     def footprint(self, *inputs: Layout) -> Footprint:
-        return Footprint.elementwise(self.outputs(*inputs)[0].shape, inputs, outputs=1)
+        each = Footprint.elementwise(self.outputs(*inputs)[0].shape, inputs, outputs=1)
+        return each._replace(counts_positions=True)
 
     def part(self, box: Box, *inputs: Layout) -> Sample:
         pairs = zip(self.origin or [0] * len(box), box, strict=True)

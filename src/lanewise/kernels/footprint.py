@@ -80,6 +80,8 @@ class Footprint(NamedTuple):
     outputs: tuple[Reaches, ...]
     merges: bool = False
     """Whether an axis that cannot be cut can be reduced in pieces, whose states are then merged."""
+    counts_positions: bool = False
+    """Whether a result depends on where its elements lie in the whole, as a random draw does."""
 
     @staticmethod
     def elementwise(

@@ -181,7 +181,7 @@ def _followed(
             )
         order = tuple(dict.fromkeys(dim for operand in operands for dim in operand.order))
         new: list[int] = []
-        if order and _counts_positions(each):
+        if order and footprint.counts_positions:
             followed = {reach.axis for reaches in footprint.inputs for reach in reaches}
             new = [axis for axis in range(len(footprint.shape)) if axis not in followed]
             by_axis |= dict(zip(new, _sample_dims(len(new), order), strict=True))
@@ -207,21 +207,14 @@ def _followed(
     return [known[result] for result in results]
 
 
-def _counts_positions(call: TracedCall) -> bool:
-    """Whether a part of its work must be told where it lies, as a sampler's must."""
-    work: Any = call.description
-    box, layouts = tuple(map(range, call.footprint.shape)), [x.layout for x in call.operands]
-    return hasattr(work, "part") and work.part(box, *layouts) is not work
-
-
 def _depends_on_order(call: TracedCall, operands: Sequence[_Dimensions]) -> bool:
     """Whether it would give other values if the named dimensions were in another order."""
     footprint = call.footprint
     if footprint.merges and not any(footprint.units):  # It reduces every axis.
-        return bool(call.description.reducer.gives_positions)  # type: ignore[attr-defined]
+        return footprint.counts_positions
     pairs = zip(operands, call.operands, strict=True)
     has_bare = any(not own.order and x.layout.size > 1 for own, x in pairs)
-    return has_bare or not footprint.is_elementwise or _counts_positions(call)
+    return has_bare or not footprint.is_elementwise or footprint.counts_positions
 
 
 def _labelled_all(results: Any, found: Sequence[_Dimensions], like: Any, attrs: Any) -> Any:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.kernels.descriptions import Sample
 from lanewise.ops.declaration import CheckedCall
 from lanewise.runtime.backend import backend_of
 from lanewise.runtime.libraries import library_of, package_of
@@ -122,8 +121,9 @@ class TracedDraw(NamedTuple):
 
     def _box(self) -> tuple[tuple[int, ...], list[range]]:
         """The shape in which its indices count, and the part of it that is drawn."""
-        sample, shape = self.checked.description, self.checked.outputs[0].shape
-        if isinstance(sample, Sample) and sample.frame and sample.origin:
+        sample: Any = self.checked.description
+        shape = self.checked.outputs[0].shape
+        if sample.frame:
             pairs = zip(sample.origin, shape, strict=True)
             return sample.frame, [range(start, start + extent) for start, extent in pairs]
         return shape, list(map(range, shape))

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from lanewise.formats import Format, format_of
-from lanewise.kernels.descriptions import Map, Reduce, Sample, Window
+from lanewise.kernels.descriptions import Map, Sample
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.planner.graph import TracedCall, TracedValue
-from lanewise.kernels.sampling.stochastic import RandomWords, StochasticRounding
+from lanewise.kernels.sampling.stochastic import RandomWords
 from lanewise.ops.arguments import key_of
+from lanewise.ops.cast import stochastic_cast
 from lanewise.ops.declaration import CheckedCall, Declaration
 from lanewise.ops.dispatch import CallCache
 from lanewise.ops.fusion.snapshots import snapshot
@@ -137,20 +138,19 @@ class Trace:
         checked = _check(operator, tuple([operand.layout for operand in operands]), options)
         description, first = checked.description, len(self.words)
         # Bounds and the like become words too, so that a new value leaves the trace as it is.
-        own = description.parameters if isinstance(description, Map | Reduce | Window) else None
-        parameters = tuple(map(PerCall, range(len(per_call)))) if own is None else own
+        own = description.parameters
+        parameters = own or tuple(map(PerCall, range(len(per_call))))
         slots = [(at, x.number) for at, x in enumerate(parameters, first) if isinstance(x, PerCall)]
         words = self._per_call_words(operator, checked, dict(per_call), slots) if per_call else ()
-        if own is None:
-            self.add_words(words)
-            if isinstance(description, Sample) and type(description.sampler) is StochasticRounding:
-                return self._round_stochastically(description, description.sampler, operands, first)
-            return traced_call(operator.name, description, operands, first).results
         if own:
             self.add_words([words[x.number] if isinstance(x, PerCall) else x for x in own])
             numbered = tuple(map(PerCall, range(first, len(self.words))))
             description = replace(description, parameters=numbered)  # type: ignore[type-var]
-        return traced_call(operator.name, description, operands).results
+            return traced_call(operator.name, description, operands).results
+        self.add_words(words)
+        if operator.function is stochastic_cast:
+            return self._round_stochastically(description, operands, first)
+        return traced_call(operator.name, description, operands, first if words else 0).results
 
     def drew_a_number(self, name: str, generator: Any) -> None:
         """Notes a draw that is in no kernel, so that nothing keeps it for a later run."""
@@ -158,14 +158,10 @@ class Trace:
         self.noise.fresh.append(TracedDraw(name, user_line(), no_call, {"seed": generator}, ()))
 
     def _round_stochastically(
-        self,
-        sample: Sample,
-        cast: StochasticRounding,
-        operands: tuple[TracedValue, ...],
-        first: int,
+        self, sample: Any, operands: tuple[TracedValue, ...], first: int
     ) -> tuple[TracedValue, ...]:
         """With its random words as an operand, the cast is a map, and joins its neighbours."""
-        shape, unused = operands[0].layout.shape, self.captured(_UNUSED)
+        cast, shape, unused = sample.sampler, operands[0].layout.shape, self.captured(_UNUSED)
         drawing = Sample(RandomWords(cast.body.word), shape, sample.origin, sample.frame)
         words = traced_call("random words", drawing, (unused,), first).results
         rounding = Map(cast.body, (cast.result,), swapped=sample.swapped)

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from lanewise.formats import format_of
-from lanewise.kernels.body import FromWord
-from lanewise.kernels.descriptions import Map
 from lanewise.kernels.indexing import IndexMap
-from lanewise.kernels.planner.graph import TracedValue
+from lanewise.kernels.planner.graph import TracedCall, TracedValue
 from lanewise.ops.declaration import Declaration
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.dialects import class_of_result, counterpart, dialect_of, is_own_method
@@ -515,21 +513,19 @@ def _is_same(first: TracedValue, second: TracedValue) -> bool:
             continue
         if a.call is None or b.call is None or a.number != b.number:
             return False
-        one, other = (
-            (_with_words(trace, call.description), call.first_word) for call in (a.call, b.call)
-        )
-        if one != other:
+        if _work_of(trace, a.call) != _work_of(trace, b.call):
             return False
         seen.add(pair)
         pending += zip(a.call.operands, b.call.operands, strict=True)
     return True
 
 
-def _with_words(trace: Trace, work: Any) -> Any:
-    """A number as its type and value, and other work as it is."""
-    if not (isinstance(work, Map) and isinstance(work.body, FromWord)):
-        return work
-    place = work.parameters[0].number  # type: ignore[union-attr]
+def _work_of(trace: Trace, call: TracedCall) -> Any:
+    """What a call does. One with no operands is a number, which counts by its type and value."""
+    work: Any = call.description
+    if call.operands:
+        return work, call.first_word
+    place = work.parameters[0].number
     return work.body, trace.words[place], id(trace.open_words.get(place, [None])[0])
 
 

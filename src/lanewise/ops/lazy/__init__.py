@@ -35,8 +35,8 @@ def call(
     for name, array in arrays.items():
         # Only an elementwise function of one array can do without knowing the shape.
         if math.isnan(array.size):
-            description = operator.describe(layouts, **options) if len(arrays) == 1 else None
-            if description is None or not _is_the_same_anywhere(description, *layouts):
+            work = len(arrays) == 1 and operator.describe(layouts, **options).footprint(*layouts)
+            if not (work and work.is_elementwise) or work.counts_positions:
                 raise ValueError(f"{name} has chunks of unknown size; call compute_chunk_sizes()")
     checked = operator.check(layouts, **options)
     words = checked.words(*per_call.values())
@@ -44,12 +44,6 @@ def call(
     typed = [with_declared_type(array, name) for name, array in arrays.items()]
     results = _graph(LazyCall(operator.name, words, like), checked.description, typed, layouts)
     return tuple(results) if len(results) > 1 else results[0]
-
-
-def _is_the_same_anywhere(description: Description, x: Layout) -> bool:
-    footprint = description.footprint(x)
-    last = tuple(range(extent - 1, extent) for extent in footprint.shape)
-    return footprint.is_elementwise and description.part(last, x) == description
 
 
 def _graph(
