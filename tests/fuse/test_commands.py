@@ -128,3 +128,12 @@ def test_an_export_that_depends_on_the_length_needs_a_shape(body):
     function = lw.fuse(define(f"def program(x): return {body}"))
     with pytest.raises(ValueError, match="--shape"):
         export([function], "scalar")
+
+
+def test_an_exported_result_is_row_major(tmp_path):
+    function = lw.fuse(define("def program(x): return x.T * 2"))
+    (tmp_path / "k.o").write_bytes(export([function], "scalar", shape=(2, 3)).object)
+    subprocess.run([tool("cc"), "-shared", "k.o", "-o", "k.so"], check=True, cwd=tmp_path)
+    x, y = np.arange(6, dtype="float32").reshape(2, 3), np.empty((3, 2), "float32")
+    assert ctypes.CDLL(str(tmp_path / "k.so")).lanewise_program(x.ctypes, y.ctypes) == 0
+    assert (y == x.T * 2).all()

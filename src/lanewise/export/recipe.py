@@ -69,7 +69,9 @@ class Exporter:
     def __init__(self, recipe: Recipe, target: CpuTarget) -> None:
         self.recipe, self.target = recipe, target
         self.description: Any = recipe.description
-        self.layouts = (*recipe.inputs, *recipe.description.outputs(*recipe.inputs))
+        # In C every array is row-major, in whatever order Python would lay a result out.
+        results = recipe.description.outputs(*recipe.inputs)
+        self.layouts = (*recipe.inputs, *(Layout.dense(y.shape, y.format) for y in results))
         self.reaches = self.footprint.inputs + self.footprint.outputs
         self.windows: dict[Any, Any] = {x.axis: x.windows for x in self.reaches[0] if x.windows}
         """By axis. The extent that is given for such an axis counts cells, and not windows."""
