@@ -14,8 +14,7 @@ from export.linked import needed, tool
 import lanewise as lw
 from lanewise.cli import main
 from lanewise.export import export
-from lanewise.export.emulation import MissingTool, emulator_for
-from lanewise.export.emulation.base import EmulatorFault, GuestFault
+from lanewise.export.emulation import EmulatorFault, GuestFault, MissingTool, emulator_for
 from lanewise.targets.embedded import EMBEDDED_TARGETS
 
 HERE = Path(__file__).parent

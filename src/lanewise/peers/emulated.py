@@ -9,8 +9,14 @@ from typing import Any
 import numpy as np
 
 from lanewise.export import export
-from lanewise.export.emulation import MissingTool, emulator_for
-from lanewise.export.emulation.base import Argument, EmulatorFault, GuestFault, GuestFunction
+from lanewise.export.emulation import (
+    Argument,
+    EmulatorFault,
+    GuestFault,
+    GuestFunction,
+    MissingTool,
+    emulator_for,
+)
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers.arguments import scheme_in
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, NotInstalled, Prepared
