@@ -27,7 +27,7 @@ _PLAIN = frozenset({int, bool, str, type(None), type})
 def real_array(number: float) -> NDArray[Any]:
     """NumPy would hold a huge int as an object, which would hide that it is just a large number."""
     try:
-        return np.array(number if abs(number) < 2**63 else float(number))
+        return np.array(number if type(number) is float or abs(number) < 2**63 else float(number))
     except OverflowError:
         return np.array(math.inf if number > 0 else -math.inf)
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from operator import attrgetter, is_
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from numpy import ndarray
 
@@ -57,40 +57,16 @@ class CallCache(Generic[Value]):
                 self._entries.popitem(last=False)
 
 
-class _Shortcut(NamedTuple):
-    """The compiled entry of a call. It checks the arrays far faster than Python."""
-
-    run: NativeCall
-    words: Words
-    entry: NativeCall
-    """As `run`, but given the per-call arguments before they are checked."""
-
-
 def no_entry(*arguments: Any) -> None:
     """Stands for a compiled entry where there is none. It leaves every call to Python."""
-
-
-def _shortcut(run: NativeCall, words: Words, has_per_call: bool) -> _Shortcut:
-    def entry(inputs: Any, out: Any, per_call: Any, given: Any, expected: Any) -> Any:
-        for argument in per_call:
-            # Reading another kind of argument may change it, as it advances a Generator.
-            if type(argument) is not int:
-                return None
-        try:
-            checked = words(*per_call)
-        except ValueError:
-            return None  # An offset may suit this call's shape, if not the latest one's.
-        return run(inputs, out, checked, given, expected)
-
-    return _Shortcut(run, words, entry if has_per_call else run)
 
 
 class Dispatcher:
     """Runs the calls of one flat operator, and keeps what a repeated call needs."""
 
-    latest: list[tuple[NativeCall, NativeCall, tuple[Any, ...]]]
-    """Of the latest call with an `out`, and of that with none: the `entry` and the `run` of its
-    shortcut, and the target and options that a call must share with it.
+    latest: list[tuple[NativeCall, tuple[Any, ...]]]
+    """Of the latest call with an `out`, and of that with none: its compiled entry, which checks
+    arrays far faster than Python, and the target and options that a call must share with it.
 
     Most calls are like the one before, so callers try this before they look anything up. An entry
     that was made for an `out` would give a new result that array's strides and byte order.
@@ -107,8 +83,8 @@ class Dispatcher:
         """Empties the caches, so that later calls find the programs that tuning has chosen."""
         self._checked: CallCache[CheckedCall] = CallCache()
         self._programs: CallCache[Program] = CallCache()
-        self._shortcuts: CallCache[_Shortcut] = CallCache()
-        self.latest[:] = [(no_entry, no_entry, ())] * 2
+        self._shortcuts: CallCache[tuple[NativeCall, Words]] = CallCache()
+        self.latest[:] = [(no_entry, ())] * 2
 
     def number_as_input(self, number: Any) -> Any:
         """Inside a fused function it is traced, so that a call on numbers alone is recorded too."""
@@ -120,7 +96,7 @@ class Dispatcher:
         inputs, options = tuple(call.inputs.values()), tuple(call.options.values())
         per_call = tuple(call.per_call.values())
         if not per_call:
-            _, run, expected = self.latest[call.out is None]
+            run, expected = self.latest[call.out is None]
             result = run(inputs, call.out, (), (_chosen_target(), *options), expected)
             if result is not None:
                 return result
@@ -144,9 +120,10 @@ class Dispatcher:
 
         key, words = key_of_call(inputs, out, options_key), None
         if shortcut := self._shortcuts.get(key):
-            self.latest[out is None] = shortcut.entry, shortcut.run, (_chosen_target(), *options)
-            words = per_call and shortcut.words(*per_call)
-            if (result := shortcut.run(inputs, out, words, (), ())) is not None:
+            run, words_of = shortcut
+            self.latest[out is None] = run, (_chosen_target(), *options)
+            words = per_call and words_of(*per_call)
+            if (result := run(inputs, out, words, (), ())) is not None:
                 return result
 
         if not _NUMBERS.isdisjoint(map(type, inputs)):
@@ -167,11 +144,18 @@ class Dispatcher:
         if words is None:
             words = per_call and checked.words(*per_call)
         program.run(views, outputs, words, out is None)
-        if key is not None and shortcut is None:
+        if key is not None and shortcut is None and self._has_room(checked):
             run = program.shortcut(views, outputs) or no_entry
-            self._shortcuts.put(key, shortcut := _shortcut(run, checked.words, bool(per_call)))
-            self.latest[out is None] = shortcut.entry, run, (_chosen_target(), *options)
+            self._shortcuts.put(key, (run, checked.words))
+            self.latest[out is None] = run, (_chosen_target(), *options)
         return results(out, outputs, library, inputs[lead])
+
+    def _has_room(self, checked: CheckedCall) -> bool:
+        """Callers of `latest` give it any offset below 2^63, which only a huge frame refuses."""
+        try:
+            return "offset" not in self._declaration.per_call or bool(checked.words(0, 0, 2**63))
+        except ValueError:
+            return False
 
     def _as_arrays(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self.number_as_input(x) if type(x) in _NUMBERS else x for x in inputs)

@@ -202,7 +202,7 @@ class _Method:
         is_plain = type(first) is type(last) is _ndarray and out is None
         if not is_plain or _trace() is not None or tracer_in_use():
             return self._draw_any(generator, given, size, dtype, out)
-        (_, run, expected), words = self._latest[True], (generator._next_seed(), 0, 0)
+        (run, expected), words = self._latest[True], (generator._next_seed(), 0, 0)
         arrays = (first, last)[: len(given)]
         result = run(arrays, None, words, (_chosen_target(), size, dtype), expected)
         if result is None:

@@ -176,7 +176,7 @@ class Plan:
             return self._call_anew(arrays, out, changed)
         else:
             inputs, words = found
-        result = self._latest[out is None][1](inputs, out, words, (), ())
+        result = self._latest[out is None][0](inputs, out, words, (), ())
         return self._run(inputs, out, words) if result is None else result
 
     def ir(self, target: str | None = None) -> str:
@@ -254,7 +254,7 @@ class Plan:
         return call.result(self._run(inputs, call.out, words))
 
     def _run(self, inputs: tuple[Any, ...], out: Any, words: Any) -> Any:
-        if (result := self._latest[out is None][1](inputs, out, words, (), ())) is not None:
+        if (result := self._latest[out is None][0](inputs, out, words, (), ())) is not None:
             return result
         self._check_count(inputs, self._operator.inputs)
         try:

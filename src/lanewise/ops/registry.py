@@ -22,6 +22,7 @@ from lanewise.ops.declaration import (
     SpecialCase,
 )
 from lanewise.ops.dispatch import TRACE, Dispatcher, is_dynamo_tracing, is_in_torch_graph
+from lanewise.ops.noise import fresh_seed
 from lanewise.runtime.selection import CHOSEN
 from lanewise.system.shield import import_module
 
@@ -59,15 +60,19 @@ OPERATORS = _Registry()
 _SOURCE = """
 def make({helpers}):
     def operator{signature}:
+        if _no_more is not ...:
+            _signature.bind({positional} _no_more)
         {special_case}
         {typing}
         if _type({first}) is _ndarray or not _is_dynamo_tracing():
             {conversions}
-            _entry, _, _expected = _latest[1] if out is None else _latest[0]
-            _given = _chosen_target(), {options}
-            _result = _entry(({inputs}), out, ({per_call}), _given, _expected){unless_traced}
-            if _result is not None:
-                return _result
+            {seeding}
+            if {are_words_valid}:
+                _entry, _expected = _latest[1] if out is None else _latest[0]
+                _given = _chosen_target(), {options}
+                _result = _entry(({inputs}), out, ({per_call}), _given, _expected)
+                if _result is not None:
+                    return _result
         if _type({first}) is _ndarray:
             return _dispatcher.call(({inputs}), out, ({options}), ({per_call}))
         return _call_or_add_node(({inputs}), out, ({options}), ({per_call}))
@@ -75,7 +80,15 @@ def make({helpers}):
 """
 _CONVERSION = "if _type({0}) in _numbers: {0} = _array({0})"
 _SPECIAL_CASE = "if _type({0}) is str and {0} == {1!r}: return _special({2})"
-_TYPING = "if dtype is None: dtype = _usual_dtype({0})"
+_TYPING = "if dtype is None and not {0} is _ndarray: dtype = _usual_dtype({1})"
+# A fused function must see every draw, even one whose arrays it made itself.
+_SEEDING = """\
+if seed is None and _type({0}) is _ndarray and _trace() is None and not _is_dynamo_tracing():
+                seed = _fresh_seed(None, ({1}))"""
+_ARE_WORDS_VALID = (
+    "_type(seed) is _type(stream) is _type(offset) is int and _trace() is None "
+    "and 0 <= seed < 2**64 and 0 <= stream < 2**32 and 0 <= offset < 2**63"
+)
 
 
 def declare(
@@ -200,48 +213,55 @@ def _public_function(declaration: Declaration) -> Any:
     """A function with the declared signature, which sorts its arguments for the dispatcher.
 
     It is written as source text, as `dataclasses` writes `__init__`, because `Signature.bind`,
-    or even one more Python frame, takes longer than a small kernel.
+    or even one more Python frame, takes longer than a small kernel. So does finding the defaults
+    of keyword-only parameters. Here they follow `_no_more`, which catches one that is positional.
     """
-    parameters = declaration.signature.parameters.values()
-    bare = inspect.Signature(
-        [each.replace(annotation=each.empty, default=each.empty) for each in parameters]
-    )
-    first, *others = declaration.inputs
-    converted = declaration.inputs if "seed" in declaration.per_call else others
+    parameters = list(declaration.signature.parameters.values())
+    no_more = inspect.Parameter("_no_more", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=...)
+    positional = parameters[: len(declaration.positional)]
+    keywords = parameters[len(positional) :]
+    optional = [x.replace(kind=no_more.kind) for x in keywords if x.default is not x.empty]
+    required = [x for x in keywords if x.default is x.empty]
+    own = [*positional, no_more, *optional, *required]
+    first, *others = inputs = declaration.inputs
+    is_seeded = "seed" in declaration.per_call
     dispatcher, case = declaration.dispatcher, declaration.special_case
-    forwarded = _listed(f"{name}={name}" for name in bare.parameters)
+    forwarded = _listed(f"{each.name}={each.name}" for each in parameters)
     helpers = {
         "_dispatcher": dispatcher,
         "_latest": dispatcher.latest,
         "_array": dispatcher.number_as_input,
+        "_signature": declaration.signature,
         "_usual_dtype": declaration.usual_dtype,
         "_special": case and case.function,
         "_chosen_target": CHOSEN.get,
         "_trace": TRACE.get,
+        "_fresh_seed": fresh_seed,
         "_type": type,
         "_ndarray": np.ndarray,
         "_numbers": {int, float},
         "_is_dynamo_tracing": is_dynamo_tracing,
         "_call_or_add_node": functools.partial(_call_or_add_node, declaration),
     }
+    types = " is ".join(f"_type({name})" for name in inputs)
     source = _SOURCE.format(
         helpers=_listed(helpers),
-        unless_traced=" if _trace() is None else None" * ("seed" in declaration.per_call),
-        signature=bare,
+        signature=inspect.Signature([inspect.Parameter(x.name, x.kind) for x in own]),
+        positional=_listed(declaration.positional),
         first=first,
         special_case=_SPECIAL_CASE.format(case.option, case.value, forwarded) if case else "",
-        typing=_TYPING.format(_listed(declaration.inputs)) if declaration.usual_dtype else "",
-        conversions="\n            ".join(map(_CONVERSION.format, converted)),
-        inputs=_listed(declaration.inputs),
+        typing=_TYPING.format(types, _listed(inputs)) if declaration.usual_dtype else "",
+        conversions="\n            ".join(map(_CONVERSION.format, inputs if is_seeded else others)),
+        seeding=_SEEDING.format(first, _listed(inputs)) if is_seeded else "",
+        are_words_valid=_ARE_WORDS_VALID if is_seeded else not declaration.per_call,
+        inputs=_listed(inputs),
         options=_listed(declaration.options),
         per_call=_listed(declaration.per_call),
     )
     names: dict[str, Any] = {"__name__": __name__}
     exec(source, names)
     function = names["make"](**helpers)
-    defaulted = [each for each in parameters if each.default is not each.empty]
-    function.__defaults__ = tuple(x.default for x in defaulted if x.kind is not x.KEYWORD_ONLY)
-    function.__kwdefaults__ = {x.name: x.default for x in defaulted if x.kind is x.KEYWORD_ONLY}
+    function.__defaults__ = tuple(x.default for x in own if x.default is not x.empty)
     return function
 
 

@@ -23,28 +23,21 @@ from lanewise.ops.registry import declare
 from lanewise.ops.seeding import SEEDING, Seed, Tile, sample_of
 
 _LIKE_FIRST, _LIKE_SECOND = "as the first parameter needs", "as the second parameter needs"
-_NUMBERS = frozenset({"int", "float", "OpenNumber", "SymInt", "SymFloat"})
+# In a fused function or a PyTorch graph, these stand for Python's numbers.
+_STAND_INS = frozenset({"OpenNumber", "SymInt", "SymFloat"})
 
 
-def _usual_dtype(first: Any, second: Any) -> str | None:
+def _usual_dtype(spread: Callable[[Any, Any], float], first: Any, second: Any) -> str | None:
     """A Python number has no type of its own, so it has no say in the result's."""
-    is_first = type(first) is not ndarray and type(first).__name__ in _NUMBERS
-    is_second = type(second) is not ndarray and type(second).__name__ in _NUMBERS
+    one, other = type(first), type(second)
+    is_first, is_second = one is float or one is int, other is float or other is int
+    if is_first and is_second:
+        _check_float32_holds(abs(first), spread(first, second))
+    is_first = is_first or (one is not ndarray and one.__name__ in _STAND_INS)
+    is_second = is_second or (other is not ndarray and other.__name__ in _STAND_INS)
     if is_first:
         return "float32" if is_second else _LIKE_SECOND
     return _LIKE_FIRST if is_second else None
-
-
-def _normal_dtype(mean: Any, std: Any) -> str | None:
-    if type(mean) in (int, float) and type(std) in (int, float):
-        _check_float32_holds(abs(mean), abs(std))
-    return _usual_dtype(mean, std)
-
-
-def _uniform_dtype(low: Any, high: Any) -> str | None:
-    if type(low) in (int, float) and type(high) in (int, float):
-        _check_float32_holds(abs(low), high - low)
-    return _usual_dtype(low, high)
 
 
 def _check_float32_holds(magnitude: float, spread: float) -> None:
@@ -112,7 +105,7 @@ def binomial(
     return sample_of(_counts(Binomial, dtype, invalid, n, p), samples, tile, dtype, n, p)
 
 
-@_declare("mean", "std", usual_dtype=_normal_dtype)
+@_declare("mean", "std", usual_dtype=partial(_usual_dtype, lambda mean, std: abs(std)))
 def normal(
     mean: Array = 0,
     std: Array = 1,
@@ -140,7 +133,7 @@ def normal(
     return sample_of(_floats(Normal, dtype, mean, std), samples, tile, dtype, mean, std)
 
 
-@_declare("low", "high", usual_dtype=_uniform_dtype)
+@_declare("low", "high", usual_dtype=partial(_usual_dtype, lambda low, high: high - low))
 def uniform(
     low: Array = 0,
     high: Array = 1,
@@ -161,7 +154,7 @@ def uniform(
     return sample_of(_floats(Uniform, dtype, low, high), samples, tile, dtype, low, high)
 
 
-@_declare("shape", "scale", usual_dtype=_usual_dtype)
+@_declare("shape", "scale", usual_dtype=partial(_usual_dtype, lambda shape, scale: 0))
 def gamma(
     shape: Array,
     scale: Array = 1,

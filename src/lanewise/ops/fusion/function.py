@@ -55,7 +55,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
                 found = match((*arguments, *keywords.values()) if keywords else arguments)
                 if found is not None:
                     inputs, words = found
-                    _, run, expected = latest[out is None]
+                    run, expected = latest[out is None]
                     result = run(inputs, out, words, (_chosen_target(), out is not None), expected)
                     if result is not None:
                         return result if wrap is None else wrap(result)
