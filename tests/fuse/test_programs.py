@@ -101,6 +101,19 @@ def test_powers_of_integers_wrap(dtype):
         lw.fuse(lambda a: a.astype("int64") ** -1)(base)
 
 
+def test_a_negative_exponent_in_an_array_is_refused_where_numpy_would_use_it():
+    def masked(a, b):
+        y = a.copy()
+        y[b >= 0] = a[b >= 0] ** b[b >= 0]
+        return y, np.power(a, b, out=a.copy(), where=b >= 0)
+
+    base, exponent = np.int32([2, 3, 4]), np.int32([3, -1, 0])
+    assert_fuses(masked, base, exponent)
+    for power in lambda a, b: a**b, lambda a, b: 2**b, lambda a, b: np.power(a, [1, -2, 1]):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            lw.fuse(power)(base, exponent)
+
+
 @pytest.mark.parametrize("dtype", mostly_slow(["float16", "float32", "float64"], "float64"))
 def test_powers_of_floats_are_within_one_ulp(dtype):
     power, rng = lw.fuse(lambda a, b: a**b), np.random.default_rng(0)

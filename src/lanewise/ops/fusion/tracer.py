@@ -58,14 +58,18 @@ def refuse(what: str, instead: str = _OUTSIDE) -> NoReturn:
 def _operators(name: str) -> tuple[Callable[..., Tracer], ...]:
     """The methods behind `a + b`, `b + a` and `a += b`, for one ufunc."""
 
+    def result_of(a: Any, b: Any) -> Tracer:
+        result: Tracer = FUNCTIONS[operator.pow](a, b) if name == "power" else apply(name, a, b)
+        return result
+
     def forward(self: Tracer, other: Any) -> Tracer:
-        return apply(name, self, other)
+        return result_of(self, other)
 
     def reflected(self: Tracer, other: Any) -> Tracer:
-        return apply(name, other, self)
+        return result_of(other, self)
 
     def in_place(self: Tracer, other: Any) -> Tracer:
-        result = apply(name, self, other)
+        result = result_of(self, other)
         return result if self.is_scalar else self.update(result)  # Scalars do not change.
 
     return forward, reflected, in_place

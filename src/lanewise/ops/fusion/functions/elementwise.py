@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from lanewise.formats import format_of
 from lanewise.kernels.ufuncs import UFUNC_NAMES
-from lanewise.ops.fusion.functions.indexing import as_type, with_axes_after
+from lanewise.ops.fusion.functions.indexing import as_type, checked, with_axes_after
 from lanewise.ops.fusion.functions.shapes import MOST_PIECES, along, concatenate, ravel, view_by
 from lanewise.ops.fusion.promotion import ufunc_named
 from lanewise.ops.fusion.tracer import (
@@ -60,7 +60,7 @@ def _ufunc(
         )
     if not any(type(x) is Tracer for x in operands):
         operands = traced(np.asarray(operands[0], np.result_type(*operands))), *operands[1:]
-    result = apply(name, *operands)
+    result = _power(*operands, where=where) if name == "power" else apply(name, *operands)
     if out is None:
         # What NumPy leaves out holds any bits at all.
         return result if where is True else apply("where", where, result, result.dtype.type(0))
@@ -68,6 +68,19 @@ def _ufunc(
         np.empty(0, result.dtype).astype(out[0].dtype, casting=casting)
         result = apply("where", where, result.astype(out[0].dtype), out[0])
     return into(out, result, casting)
+
+
+@implements(operator.pow)
+def _power(base: Any, exponent: Any, *, where: Any = True) -> Tracer:
+    """An exponent that is a number has been checked as it was traced."""
+    result = apply("power", base, exponent)
+    is_array = type(exponent) in (Tracer, list, tuple) or isinstance(exponent, np.ndarray)
+    if not (result.dtype.kind == "i" and is_array and traced(exponent).dtype.kind == "i"):
+        return result
+    is_negative = traced(exponent) < 0
+    is_wrong = is_negative if where is True else is_negative & where
+    problem = "Integers to negative integer powers are not allowed."
+    return checked(result, is_wrong, ValueError, problem)
 
 
 _OF_UFUNCS: dict[str, Any] = {
