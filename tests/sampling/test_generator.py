@@ -97,6 +97,13 @@ def test_errors_are_numpys(call):
         assert str(errors[0]).split()[:2] == str(errors[1]).split()[:2]
 
 
+def test_parameters_are_checked_even_for_no_draw():
+    for generator in both():
+        assert generator.poisson(1, size=0).shape == (0,)
+        with pytest.raises(ValueError, match="lam < 0"):
+            generator.poisson(-1, size=0)
+
+
 @pytest.mark.slow
 def test_nan_and_infinity_pass_where_numpy_lets_them():
     odd = np.resize([np.nan, np.inf, 0], 300)

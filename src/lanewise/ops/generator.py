@@ -207,6 +207,9 @@ class _Method:
         result = run(arrays, None, words, (_chosen_target(), size, dtype), expected)
         if result is None:
             result = self._dispatcher.call(arrays, None, (size, dtype), words)
+        if size is not None and not result.size:
+            # No kernel has read the parameters, but NumPy checks them even so.
+            self._dispatcher.call(arrays, None, (None, dtype), words)
         return result.item() if size is None and not result.ndim else result
 
     def _draw_any(self, generator: Generator, given: Any, size: Any, dtype: Any, out: Any) -> Any:
