@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from platforms import needs
 
 from lanewise.convert.conversion import Conversion
 from lanewise.convert.recipe import ModelRecipe
-from lanewise.outputs import folder
+from lanewise.outputs import file, folder
 from lanewise.outputs.file import OutputFile, write_together
 from lanewise.system import filesystem
 
@@ -174,6 +175,25 @@ def test_files_that_belong_together_are_never_mixed(convert, fault):
             assert now != {b"old", b"new"} and now <= {b"old", b"new", None}
         else:
             assert now == {b"new" if status == WRITTEN else b"old"}
+
+
+@pytest.mark.parametrize("fault", ["SIGKILL", pytest.param("ENOSPC", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [9, pytest.param(30_000, marks=pytest.mark.slow)])
+def test_a_file_that_is_overwritten_in_place_is_never_lost(convert, monkeypatch, size, fault):
+    path, old, new, mended = Path("out"), b"o" * size, b"n" * 20_000, []
+    monkeypatch.setattr(file, "is_mount_point", lambda path: True)
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+
+    def write():
+        OutputFile(path).write(new)
+
+    for status, _ in each_fault(write, fault, lambda: path.write_bytes(old)):
+        if contents(path) not in (old, new):
+            assert fault == "SIGKILL" and not any(contents(path)[:16])
+            mended.append(status)
+        OutputFile(path)
+        assert contents(path) in ([new] if status == WRITTEN else [old, new]) and not hidden()
+    assert mended or fault != "SIGKILL"
 
 
 ON_A_SMALL_DISK = """

@@ -20,11 +20,9 @@ from lanewise.outputs.paths import (
     real_path,
     sync,
 )
-from lanewise.outputs.signals import signals_held, stop_if_signalled
+from lanewise.outputs.signals import stop_if_signalled
 from lanewise.outputs.workspace import Workspace
 from lanewise.system import filesystem
-
-_HEAD_BYTES = 16
 
 
 class OutputFile:
@@ -44,7 +42,11 @@ class OutputFile:
         self.path, self._replace, self._made_from = path, replace, tuple(made_from)
         with explaining(f"{path} is not a file that can be written"):
             self.real = real_path(path)
-            self._workspace = Workspace(self.real)
+            # No other file can be renamed to the name of such a file.
+            self._in_place = self.real.is_file() and (
+                is_mount_point(self.real) or not os.access(self.real.parent, os.W_OK)
+            )
+            self._workspace = Workspace(self.real, "temporary" if self._in_place else "beside")
             self._descriptor = filesystem.descriptor_named(path)
             if self._descriptor is not None:
                 os.fstat(self._descriptor)
@@ -52,10 +54,6 @@ class OutputFile:
             guard = InputGuard(inputs)
             guard.check(self.real, path)
             guard.check(self._workspace.path, path)
-            # No other file can be renamed to the name of such a file.
-            self._in_place = self.real.is_file() and (
-                is_mount_point(self.real) or not os.access(self.real.parent, os.W_OK)
-            )
             if not self.is_stream:
                 self._check_file()
 
@@ -72,8 +70,7 @@ class OutputFile:
             raise self._exists()
         if self._in_place:
             self.real.open("r+b").close()
-        else:
-            self._workspace.try_out()
+        self._workspace.try_out()
 
     def _exists(self) -> ValueError:
         return ValueError(f"{self.path} exists; pass --force to replace it")
@@ -89,17 +86,17 @@ class OutputFile:
         A long block should call `stop_if_signalled` often.
         """
         with explaining(f"{self.path} was not written"):
-            if self.is_stream or self._in_place:
+            if self.is_stream:
                 with tempfile.TemporaryFile() as file:
                     yield file
-                    self._copy_from(file)
+                    self._send(file)
             else:
                 with self._workspace.opened():
                     with self._workspace.new.open("xb") as file:
                         yield file
                     self._prepare()
                     stop_if_signalled()
-                    self._rename()
+                    self._put_in_place()
 
     def _prepare(self) -> None:
         if self.real.exists():
@@ -107,8 +104,12 @@ class OutputFile:
             keep_permissions(self.real, self._workspace.new)
         limit_access(self._workspace.new, self._made_from)
 
-    def _rename(self) -> None:
+    def _put_in_place(self) -> None:
         new = self._workspace.new
+        if self._in_place:
+            limit_access(self.real, self._made_from)
+            self._workspace.overwrite()
+            return
         if not self._replace:
             # Unlike a rename, a hard link fails if something has taken the name in the meantime.
             # Some file systems have no hard links.
@@ -119,12 +120,7 @@ class OutputFile:
                 raise self._exists()
         new.replace(self.real)
 
-    def _copy_from(self, file: BinaryIO) -> None:
-        if not self.is_stream:
-            with signals_held():
-                limit_access(self.real, self._made_from)
-                _overwrite(self.real, file)
-            return
+    def _send(self, file: BinaryIO) -> None:
         print(end="", flush=True)  # What was printed before must come first.
         file.seek(0)
         # Opening /dev/stdout afresh would empty a file that the shell has redirected it to.
@@ -138,11 +134,12 @@ def write_together(contents: Mapping[OutputFile, bytes]) -> None:
 
     The first file is the last to leave and the first to arrive.
     """
-    renamed = [output for output in contents if not (output.is_stream or output._in_place)]
+    files = [output for output in contents if not output.is_stream]
+    renamed = [output for output in files if not output._in_place]
     names = " and ".join(str(output.path) for output in contents)
     with ExitStack() as stack:
         stack.enter_context(explaining(f"{names} could not be written"))
-        for output in renamed:
+        for output in files:
             stack.enter_context(output._workspace.opened())
             output._workspace.new.write_bytes(contents[output])
             output._prepare()
@@ -154,33 +151,12 @@ def write_together(contents: Mapping[OutputFile, bytes]) -> None:
                     output.real.rename(output._workspace.old)
                     undo.callback(output._workspace.old.replace, output.real)
             for output, content in contents.items():
-                if output in renamed:
-                    output._rename()
-                    undo.callback(output.real.unlink)
-                else:
+                if output.is_stream:
                     # A reader such as `head` may leave early, which is no fault of the command.
                     with suppress(BrokenPipeError):
-                        output._copy_from(io.BytesIO(content))
+                        output._send(io.BytesIO(content))
+                    continue
+                output._put_in_place()
+                if output in renamed:
+                    undo.callback(output.real.unlink)
             undo.pop_all()
-
-
-def _overwrite(path: Path, new: BinaryIO) -> None:
-    """Copies over a file in place, in an order that never leaves a readable mix of old and new."""
-    old_size, new_size = path.stat().st_size, new.seek(0, os.SEEK_END)
-    # The file grows first, so that a full disk is met while the old bytes are all there.
-    try:
-        with path.open("ab") as file:
-            new.seek(old_size)
-            shutil.copyfileobj(new, file)
-    except OSError:
-        os.truncate(path, old_size)
-        raise
-    new.seek(0)
-    head = new.read(_HEAD_BYTES)
-    with path.open("r+b") as file:
-        # No reader takes a file that starts with zeros, so its true start is written last.
-        file.write(bytes(len(head)))
-        shutil.copyfileobj(new, file)
-        file.truncate(new_size)
-        file.seek(0)
-        file.write(head)

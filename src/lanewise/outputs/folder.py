@@ -64,9 +64,9 @@ class OutputFolder:
                 is_mount_point(self._real)
                 or not os.access(self._real.parent, os.W_OK)
                 # A killed run may have seen this folder as a mount point, from a container.
-                or Workspace(self._real, inside=True).path.exists()
+                or Workspace(self._real, "inside").path.exists()
             )
-            self._workspace = Workspace(self._real, inside=self._is_fixed)
+            self._workspace = Workspace(self._real, "inside" if self._is_fixed else "beside")
             self._guard.check(self._workspace.path, path)
             # What a killed run had moved is put back before the contents are judged.
             if self._workspace.path.exists():

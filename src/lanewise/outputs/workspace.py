@@ -9,24 +9,37 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from lanewise.outputs.paths import sync
 from lanewise.outputs.signals import signals_held, stop_if_signalled
 from lanewise.system import filesystem
 
+_HEAD_BYTES = 16
+
 
 class Workspace:
-    def __init__(self, destination: Path, inside: bool = False) -> None:
-        """It lies beside the destination, or inside a folder that cannot itself be renamed."""
+    def __init__(self, destination: Path, place: Literal["beside", "inside", "temporary"]) -> None:
+        """It lies beside the destination, unless that cannot be renamed.
+
+        Then it lies inside a folder, and for a file it lies among the system's temporary files.
+        """
         self._destination = destination
-        # A mount point has another name in each container, so there the name must not count.
-        key = "inside" if inside else hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:12]
-        self.path = (destination if inside else destination.parent) / f".lanewise-{key}.partial"
+        if place == "beside":
+            parent, key = destination.parent, _digest(destination.name)
+        elif place == "inside":
+            # A mount point has another name in each container, so there the name must not count.
+            parent, key = destination, "inside"
+        else:
+            parent, key = Path(tempfile.gettempdir()), _digest(destination)
+        self.path = parent / f".lanewise-{key}.partial"
         self.new = self.path / "new"
         self.old = self.path / "old"
+        self._complete = self.path / "complete"
         self._journal = self.path / "journal.json"
         self._lock = self.path / "lock"
 
@@ -63,6 +76,44 @@ class Workspace:
             source.rename(target)
         self._journal.unlink()
 
+    def overwrite(self) -> None:
+        """Copies the file `new` over the destination.
+
+        Meanwhile the destination starts with zeros, so that no reader takes it. If the copy is cut
+        short, the new file stays here, and closing the workspace or opening it again finishes it.
+        """
+        old_size = self._destination.stat().st_size
+        with self._destination.open("rb") as file:
+            old_head = file.read(_HEAD_BYTES)
+        self.new.rename(self._complete)
+        try:
+            # The file grows first, so that a full disk is met while the old bytes are all there.
+            with self._destination.open("r+b") as file, self._complete.open("rb") as new:
+                file.write(bytes(len(old_head)))
+                file.seek(new.seek(max(old_size, _HEAD_BYTES)))
+                shutil.copyfileobj(new, file)
+        except OSError:
+            with self._destination.open("r+b") as file:
+                file.write(old_head)
+                file.truncate(old_size)
+            self._complete.unlink()
+            raise
+        self._finish_overwriting()
+
+    def _finish_overwriting(self) -> None:
+        if not self._complete.exists():
+            return
+        with self._destination.open("r+b") as file, self._complete.open("rb") as new:
+            if not any(file.read(_HEAD_BYTES)):
+                head = new.read(_HEAD_BYTES)
+                file.seek(len(head))
+                shutil.copyfileobj(new, file)
+                file.truncate(new.tell())
+                file.seek(0)
+                file.write(head)
+        sync(self._destination)
+        self._complete.unlink()
+
     def _moves(self, leaving: Sequence[str], arriving: Sequence[str]) -> list[tuple[Path, Path]]:
         if any(Path(name).name != name or name == ".." for name in (*leaving, *arriving)):
             raise ValueError(f"{self._journal} is damaged")
@@ -84,6 +135,7 @@ class Workspace:
 
     def _clear(self) -> None:
         self._undo_moves()
+        self._finish_overwriting()
         for path in list(self.path.iterdir()):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -92,9 +144,10 @@ class Workspace:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        with suppress(FileExistsError):
+            self.path.mkdir(mode=filesystem.WORKSPACE_MODE)
         if self.path.is_symlink() or filesystem.may_be_planted(self.path):
             raise ValueError(f"{self.path} is in the way; remove it")
-        self.path.mkdir(mode=filesystem.WORKSPACE_MODE, exist_ok=True)
         with ExitStack() as cleanup:
             # This fails, as it should, if another run or an old output is still in the folder.
             cleanup.callback(_try, self.path.rmdir)
@@ -106,6 +159,10 @@ class Workspace:
                 raise ValueError(f"another run is writing {self._destination}")
             cleanup.callback(_try, lambda: filesystem.remove_lock(lock))
             yield
+
+
+def _digest(name: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
 
 
 def _try(action: Callable[[], object]) -> None:
