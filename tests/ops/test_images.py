@@ -148,13 +148,15 @@ def test_large_images_and_a_stride_of_three():
     [
         ((1030, 1101), (0, 1), {"size": 2}),
         ((130, 131, 67), (0, 1), {"size": 3, "stride": 2, "padding": 1}),
+        pytest.param((190, 170, 70), (0, 1), {"size": 3, "stride": 1}, marks=pytest.mark.slow),
         pytest.param((9, 40, 41, 80), (0, 1, 2), {"size": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_images_that_outgrow_the_cache_are_prefetched(shape, axes, options):
     x = noise(shape, "float32")
     assert_right(lw.max_pool, x, axes=axes, targets=DEFAULT_TARGET, **options)
-    if x.nbytes >= TARGETS[DEFAULT_TARGET[0]].tuning.window.prefetched_bytes:
+    tuning = TARGETS[DEFAULT_TARGET[0]].tuning.window
+    if x.nbytes >= (tuning.prefetched_bytes if options["size"] == 2 else tuning.memory_bytes):
         assert "llvm.prefetch" in lw.plan(lw.max_pool, x, axes=axes, **options).ir()
 
 

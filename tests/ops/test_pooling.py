@@ -153,6 +153,16 @@ def test_integer_roundings_and_zero_points(pool, dtype, rounding):
         assert_right_in_both_layouts(pool, x, 2, 1, 1, **options)
 
 
+@pytest.mark.parametrize("rounding", mostly_slow(ROUNDINGS, "nearest_away"))
+@pytest.mark.parametrize("cells", mostly_slow([15, 16, 17], 16))
+def test_roots_of_bytes_that_are_nearest_to_a_boundary(cells, rounding):
+    rng = np.random.default_rng(0)
+    x = (rng.integers(12, 244, 300_000) + rng.integers(-12, 13, (cells, 300_000))).astype("uint8")
+    halves = 2 * np.sqrt(np.mean(np.square(x, dtype=float), axis=0))
+    x = x[:, np.argsort(abs(halves - halves.round()))[:1000]]
+    assert_right(lw.l2_pool, x, cells, axes=(0,), rounding=rounding, targets=DEFAULT_TARGET)
+
+
 @pytest.mark.parametrize("dtype", mostly_slow(POOLED, "float16", "uint8"))
 def test_l2_without_the_mean_may_not_fit(dtype):
     x = noise((1, 35, 3, 70), dtype, special=0.1)

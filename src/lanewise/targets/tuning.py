@@ -113,6 +113,10 @@ class WindowTuning(NamedTuple):
     """Ctrl-C is looked for only between items, so with larger windows an item is one tile."""
     prefetched_bytes: int = MIB
     """Rows are prefetched if the array outgrows the second-level cache."""
+    memory_bytes: int = 8 * MIB
+    """An input this large comes from memory. Sliding tiles gain from prefetching only then."""
+    slide: int = 64
+    """A tile of channels slides over this many windows, whose other channels stay in the cache."""
     most_prefetched_stride: int = 4
     """At a greater stride, a tile would have to ask for too many cache lines at once."""
     short_row_bytes: int = 2 * KIB
@@ -239,6 +243,6 @@ def tuning_for(core: str, caches: CacheSizes) -> Tuning:
             prefetched_sum_bytes=2 * caches.second,
             prefetched_column_bytes=usable // 2,
         ),
-        window=WindowTuning(prefetched_bytes=caches.second),
+        window=WindowTuning(prefetched_bytes=caches.second, memory_bytes=usable // 4),
         planner=PlannerTuning(tile_bytes=min(caches.second // 2, 256 * KIB)),
     )

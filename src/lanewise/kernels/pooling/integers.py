@@ -31,6 +31,8 @@ from lanewise.lang import (
     where,
 )
 
+_SMALL_ROOT_CELLS = 16
+
 
 def max_cells(format: Format, statistic: Statistic) -> int:
     """The most cells whose sum the accumulators hold exactly."""
@@ -66,7 +68,8 @@ def integer_reducer(
     if format.size >= 4:
         return WideRoot(format, rounding, divides)
     fits = cells * (format.highest - format.lowest) ** 2 < 2**31
-    return Root(format, U32 if fits else U64, rounding, F32, divides)
+    is_small = format.size == 1 and fits and (cells <= _SMALL_ROOT_CELLS or not divides)
+    return (SmallRoot if is_small else Root)(format, U32 if fits else U64, rounding, F32, divides)
 
 
 @dataclass(frozen=True)
@@ -142,3 +145,17 @@ class Root(IntegerSum):
         side = clamp(state.value.view(integer) * 4 - wide * wide * divisor.to(integer), -1, 1)
         quarters = 2 * halves + side.to(I32) + 4 * counts.parameters[0].to(I32)
         return (to_integer(quarters.to(real) * 0.25, self.format, self.rounding),)
+
+
+class SmallRoot(Root):
+    """For bytes and a divisor of up to 16, where the float root rounds as the true one does.
+
+    A root below 256 that is not a multiple of a half is then over 2^-15 from one. The quotient,
+    the root and the sum with the zero point each move it by at most 2^-17, and an exact one not.
+    """
+
+    def finish(self, state: Total, counts: Counts) -> tuple[Lanes, ...]:
+        squares = state.value.view(I32).to(F32)
+        root = sqrt(squares / counts.divisor.to(F32) if self.mean else squares)
+        value = minimum(root + counts.parameters[0].to(F32), self.format.highest)
+        return (round_for_truncation(value, self.rounding).to(I32).to(storage_type(self.format)),)

@@ -18,7 +18,7 @@ from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.window.axes import ResultAxis, bind_window
 from lanewise.kernels.schedules.window.channels import AdjacentChannels, PackedPlanes, Planes
 from lanewise.kernels.schedules.window.kernel import OneWindow, WindowKernel
-from lanewise.kernels.schedules.window.rows import Pixels, Rows
+from lanewise.kernels.schedules.window.rows import Pixels, Rows, SlidingChannels
 from lanewise.kernels.schedules.window.small_planes import SmallPlanes
 from lanewise.kernels.schedules.window.strategy import Strategy, WindowCall, WindowConfig
 from lanewise.system.shield import IMPORT_LOCK
@@ -28,7 +28,8 @@ from lanewise.targets import Target
 def strategies_for(target: Target) -> tuple[type[Strategy], ...]:
     """A call gets the first of these that applies to it and suits it."""
     if not target.is_device:
-        return Pixels, AdjacentChannels, SmallPlanes, PackedPlanes, Planes, Rows, OneWindow
+        channels_last = Pixels, SlidingChannels, AdjacentChannels
+        return *channels_last, SmallPlanes, PackedPlanes, Planes, Rows, OneWindow
     # A program that uses no device starts sooner without these.
     with IMPORT_LOCK:
         from lanewise.kernels.schedules.window.device import (

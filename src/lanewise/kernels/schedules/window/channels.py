@@ -66,17 +66,12 @@ class AdjacentChannels(AcrossChannels):
 
     @classmethod
     def config(cls, call: WindowCall) -> WindowConfig:
-        channels, size, vector = call.channels.extent, call.element_size, call.target.vector_bytes
-        tile = call.tuning.state_vectors * vector // power_of_two(call.reducer.state_size)
-        if call.geometry[-1].outputs == 1 and call.cells >= call.tuning.deep_window:
-            tile *= 2
-        # Where the last tile overlaps, work is done twice. That is kept to an eighth of the whole.
-        while tile * size > max(vector, 1) and (-channels % tile) > channels // 8:
-            tile //= 2
-        tile, last = power_of_two(min(tile, channels)), call.geometry[-1]
+        last, tuning = call.geometry[-1], call.tuning
+        is_deep = last.outputs == 1 and call.cells >= tuning.deep_window
+        tile = call.channel_tile(tuning.state_vectors * (2 if is_deep else 1))
         unroll = call.unroll_along(last, 2) if last.stride < last.size else 1
         # A group needs more registers, but a tile of less than a cache line would waste loads.
-        tile = max(tile // unroll, min(tile, CACHE_LINE // size))
+        tile = max(tile // unroll, min(tile, CACHE_LINE // call.element_size))
         return WindowConfig(cls.variant, tile, unroll, call.unrolls_taps)
 
     @classmethod

@@ -186,7 +186,7 @@ class WindowKernel(Strategy):
             cursors.append(moved.with_taps(axis, taps))
         return cursors
 
-    def _reader(
+    def reader(
         self, run: WindowRun, axis: AnyAxis, windows: int, cursor: WindowCursor
     ) -> CellReader:
         """Reads `windows` neighbours along `axis`, of which the first is at the cursor."""
@@ -231,7 +231,7 @@ class WindowKernel(Strategy):
 
         def pool(cursors: Sequence[WindowCursor]) -> None:
             walk = walk_of(
-                reducer, self._reader(run, axis, windows, cursors[0]), self.cells_per_load
+                reducer, self.reader(run, axis, windows, cursors[0]), self.cells_per_load
             )
             # All loads come before any store, since LLVM must assume that a store changes them.
             reduced = [walk.reduce(cursor) for cursor in cursors]

@@ -1,4 +1,4 @@
-"""CPU strategies whose lanes are neighbouring windows in a row."""
+"""CPU strategies that move along a row of windows, in which neighbours share their loads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from lanewise.kernels.access import Access
 from lanewise.kernels.floats import FLOAT16
 from lanewise.kernels.launch import CACHE_LINE, next_power_of_two, power_of_two
-from lanewise.kernels.reducer import Reducer, map_state
+from lanewise.kernels.reducer import Accumulator, Reducer, map_state
 from lanewise.kernels.schedules.window.axes import (
     AnyAxis,
     SlidingAxis,
@@ -26,39 +26,45 @@ from lanewise.kernels.schedules.window.kernel import (
 )
 from lanewise.kernels.schedules.window.strategy import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.walk import Cell, State, WindowWalk
-from lanewise.lang import I64, Lanes, clamp, concatenate, constant, loop, minimum, where
+from lanewise.lang import I64, Lanes, clamp, concatenate, constant, loop, minimum, when, where
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlongRows(WindowKernel):
     """Tiles cover a row's interior windows. Those that touch padding at its ends are peeled."""
 
+    def loops(self, arguments: WindowArguments[Any, Any]) -> tuple[list[AnyAxis], Any]:
+        *outer, row = arguments.space
+        return [*arguments.batch, *outer], row.along.extent
+
     def interior_tiles(
-        self, run: WindowRun, reducer: Reducer[Any], row: WindowCursor
+        self, run: WindowRun, reducer: Reducer[Any], row: WindowCursor, tile: int
     ) -> Iterator[tuple[Lanes, WindowCursor]]:
         """Loops over the tiles of a run. The row's last tile overlaps the one before it."""
-        axis, (first, count) = row_axis(run), self._tiled(run)
+        axis, (first, count) = row_axis(run), _tiled(run, tile)
         assert run.row_interior is not None
         first_interior, interior = run.row_interior
         # The fallback is rare, so it loops over the taps to keep the code small.
         size = self.sizes[-1] if self.sizes and reducer is self.reducer else axis.size
-        for window in loop(first, first + count, self.tile):
-            cursor = row.at(axis, minimum(window, first_interior + interior - self.tile))
+        for window in loop(first, first + count, tile):
+            cursor = row.at(axis, minimum(window, first_interior + interior - tile))
             yield window, cursor.with_taps(-1, cursor.taps[-1].interior(size))
 
-    def peeled_windows(self, run: WindowRun, row: WindowCursor) -> Iterator[WindowCursor]:
-        """Loops over the windows of a run that no tile covers."""
-        first, count = self._tiled(run)
-        for number in loop(run.start, run.stop - count):
-            yield row.at(row_axis(run), where(number < first, number, number + count))
 
-    def _tiled(self, run: WindowRun) -> tuple[Lanes, Lanes]:
-        """The first window of a run that tiles cover, and how many they cover."""
-        assert run.row_interior is not None
-        first_interior, interior = run.row_interior
-        first = clamp(first_interior, run.start, run.stop)
-        count = clamp(first_interior + interior, first, run.stop) - first
-        return first, where(interior >= self.tile, count, 0)
+def _peeled_windows(run: WindowRun, row: WindowCursor, tile: int) -> Iterator[WindowCursor]:
+    """Loops over the windows of a run that no tile covers."""
+    first, count = _tiled(run, tile)
+    for number in loop(run.start, run.stop - count):
+        yield row.at(row_axis(run), where(number < first, number, number + count))
+
+
+def _tiled(run: WindowRun, tile: int) -> tuple[Lanes, Lanes]:
+    """The first window of a run that tiles of so many windows cover, and how many they cover."""
+    assert run.row_interior is not None
+    first_interior, interior = run.row_interior
+    first = clamp(first_interior, run.start, run.stop)
+    count = clamp(first_interior + interior, first, run.stop) - first
+    return first, where(interior >= tile, count, 0)
 
 
 def row_axis(run: WindowRun) -> SlidingAxis[Lanes]:
@@ -141,14 +147,14 @@ class Rows(AlongRows):
     ) -> None:
         walk = partial(_HaloWalk, halo=self.halo) if self.halo else WindowWalk
         with self.pooling(run, reducer, row_axis(run), self.tile, walk) as pool:
-            for window, first in self.interior_tiles(run, reducer, cursor):
+            for window, first in self.interior_tiles(run, reducer, cursor, self.tile):
                 if self.prefetched_rows:
                     self._prefetch(cursor, run.stop + window, windows)
                 pool(self.group(run, first, -2, windows))
         # For the peeled windows, the lanes run down the group instead.
         peeling = replace(self, cells_per_load=1).gathering()
         with peeling.pooling(run, reducer, run.grouped_axis, windows) as pool:
-            for peeled in self.peeled_windows(run, cursor):
+            for peeled in _peeled_windows(run, cursor, self.tile):
                 pool([peeled])
 
     def _prefetch(self, row: WindowCursor, windows_ahead: Lanes, windows: int) -> None:
@@ -278,10 +284,6 @@ class Pixels(AlongRows):
             prefetch_distance=call.tuning.pixel_prefetch_distance,
         )
 
-    def loops(self, arguments: WindowArguments[Any, Any]) -> tuple[list[AnyAxis], Any]:
-        *outer, row = arguments.space
-        return [*arguments.batch, *outer], row.along.extent
-
     def specialised(self, arguments: TracedArguments) -> TracedArguments:
         pixel_size = self.pixel_channels * self.source.format.size
         arguments = super().specialised(arguments).with_x_stride(-1, pixel_size)
@@ -291,13 +293,13 @@ class Pixels(AlongRows):
         self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
     ) -> None:
         with self.pooling(run, reducer, row_axis(run), self.tile) as pool:
-            for _, first in self.interior_tiles(run, reducer, cursor):
+            for _, first in self.interior_tiles(run, reducer, cursor, self.tile):
                 if self.prefetched_rows:
                     self._prefetch(first)
                 pool([first])
         peeling = replace(self, cells_per_load=1)
         with peeling.pooling(run, reducer, row_axis(run), 1) as pool:
-            for peeled in self.peeled_windows(run, cursor):
+            for peeled in _peeled_windows(run, cursor, self.tile):
                 pool([peeled])
 
     def _prefetch(self, tile: WindowCursor) -> None:
@@ -307,3 +309,117 @@ class Pixels(AlongRows):
         for row in (rows.unrolled or range(0))[-self.prefetched_rows :]:
             for offset in range(0, tile_bytes, CACHE_LINE):
                 (tile.x + rows.stride * row + (self.prefetch_distance + offset)).prefetch()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingChannels(AlongRows):
+    """For channels-last windows that overlap. A tile of channels slides along some rows of them.
+
+    The columns that a window shares with the next stay in registers, so each is merged only once.
+    """
+
+    variant = "sliding_channels"
+
+    shared_columns: int
+    prefetched_rows: int
+    """If not 0, how many rows of the input a window moves down by."""
+
+    @classmethod
+    def applies(cls, call: WindowCall) -> bool:
+        last = call.geometry[-1]
+        overlaps = last.stride < last.size and last.dilation == 1 and last.interior > 1
+        has_columns = call.cells > last.size and call.reducer.order != "row_major"
+        return call.has_adjacent_channels and call.unrolls_taps and overlaps and has_columns
+
+    @classmethod
+    def suits(cls, call: WindowCall) -> bool:
+        last, tuning = call.geometry[-1], call.tuning
+        fits_registers = last.size - last.stride <= tuning.state_vectors
+        return fits_registers and call.channels.extent >= tuning.least_lanes
+
+    @classmethod
+    def config(cls, call: WindowCall) -> WindowConfig:
+        down, across = call.geometry[-2:]
+        unroll = call.unroll_along(down, 2) if down.stride < down.size else 1
+        vectors = call.tuning.state_vectors // power_of_two(across.size - across.stride)
+        return WindowConfig(cls.variant, call.channel_tile(vectors), unroll, unrolls_taps=True)
+
+    @classmethod
+    def configs(cls, call: WindowCall) -> list[WindowConfig]:
+        return [config for config in super().configs(call) if config.unrolls_taps]
+
+    @classmethod
+    def build(cls, call: WindowCall, config: WindowConfig) -> WindowKernel:
+        down, across = call.geometry[-2:]
+        is_far = call.x.size * call.element_size >= call.tuning.memory_bytes
+        return cls(
+            **shared_fields(call, config, call.channels),
+            source=Access.of(call.x, call.channels.x_stride),
+            grain=call.tuning.slide,
+            unroll=config.unroll,
+            unroll_stride=down.stride if config.unroll > 1 else 0,
+            shared_columns=across.size - across.stride,
+            prefetched_rows=down.stride if is_far and down.stride <= down.size else 0,
+        )
+
+    @property
+    def least_channels(self) -> int:
+        return self.tile
+
+    def sweep(
+        self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
+    ) -> None:
+        channels = run.arguments.channels
+        for start in loop(run.start, run.stop, self.grain):
+            part = replace(run, start=start, stop=minimum(start + self.grain, run.stop))
+            for channel in loop(0, channels.extent, self.tile):
+                row = cursor.at(channels, minimum(channel, channels.extent - self.tile))
+                if reducer is self.reducer:
+                    self._slide(part, row, windows)
+                    others = _peeled_windows(part, row, 1)
+                else:
+                    others = (row.at(row_axis(run), each) for each in loop(start, part.stop))
+                with self.pooling(run, reducer, channels, self.tile) as pool:
+                    for first in others:
+                        pool(self.group(run, first, -2, windows))
+
+    def _slide(self, run: WindowRun, row: WindowCursor, windows: int) -> None:
+        """Pools the interior windows of a run."""
+        channels, (start, count) = run.arguments.channels, _tiled(run, 1)
+        walk, kept = WindowWalk(self.reducer, self.reader(run, channels, self.tile, row)), []
+        with when(count > 0):
+            for cursor in self.group(run, row.at(row_axis(run), start), -2, windows):
+                (*outer, last), cell = cursor.taps, Cell(cursor.x, cursor.position)
+                columns = walk.unrolled_columns(cell, outer, last.interior(self.shared_columns))
+                kept.append([Accumulator(column, self.tile) for column in columns])
+            sliding = partial(_SlidingWalk, kept=iter(kept))
+            with self.pooling(run, self.reducer, channels, self.tile, sliding) as pool:
+                for _, first in self.interior_tiles(run, self.reducer, row, 1):
+                    group = self.group(run, first, -2, windows)
+                    self._prefetch(group[-1], windows)
+                    pool(group)
+
+    def _prefetch(self, last: WindowCursor, windows: int) -> None:
+        """Asks for the new cells of the group below, given the last window of this one."""
+        *_, rows, columns = last.taps
+        if rows.unrolled is None or columns.unrolled is None:
+            return
+        for row in range(self.prefetched_rows * windows):
+            for column in columns.unrolled[self.shared_columns :]:
+                below = rows.stride * (rows.unrolled.stop + row) + columns.stride * column
+                self.source.prefetch(last.x, self.tile, below, level=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SlidingWalk(WindowWalk):
+    kept: Iterator[list[Accumulator[State]]]
+    """For each window of a group in turn, its first columns, which the window before it left."""
+
+    def unrolled_columns(self, cell: Cell, outer: list[Taps], last: Taps) -> Iterator[State]:
+        assert last.unrolled is not None
+        kept = next(self.kept)
+        new = replace(last, unrolled=last.unrolled[len(kept) :])
+        columns = [*(each.state for each in kept), *super().unrolled_columns(cell, outer, new)]
+        for each, column in zip(kept, columns[-len(kept) :], strict=True):
+            each.state = column
+        yield from columns
