@@ -26,8 +26,10 @@ from lanewise.lang import (
 from lanewise.lang.pairs import has_pair_instruction, in_pairs
 
 
-def extremum(format: Format, greatest: bool) -> Extremum[Any]:
+def extremum(format: Format, greatest: bool, shares_cells: bool = False) -> Extremum[Any]:
     """The fastest reducer that gives the greatest, or else the least, value of a format."""
+    if shares_cells and greatest and format.kind == "float" and format.size <= 4:
+        return RankedMaximum(format, greatest)
     if storage_type(format).kind == "float":
         return NativeExtremum(format, greatest)
     if format.kind == "float":
@@ -87,6 +89,22 @@ class Extremum(Reducer[State]):
     def _pick(self, a: Lanes, b: Lanes) -> Lanes:
         return maximum(a, b) if self.greatest else minimum(a, b)
 
+    def _pick_natively(self, a: Lanes, b: Lanes) -> Lanes:
+        if a.type == F32:
+            return ieee_extremum(a, b, self.greatest)
+        return in_pairs(self._operation, self.format, a, b)
+
+    @property
+    def _operation(self) -> str:
+        return "maximum" if self.greatest else "minimum"
+
+    @property
+    def _is_native(self) -> bool:
+        """Whether one instruction gives IEEE's extreme of two floats of at most 32 bits."""
+        if self.format.size == 4:
+            return dialect().ieee_extrema
+        return has_pair_instruction(self._operation, self.format)
+
 
 @dataclass(frozen=True)
 class JoinInitial:
@@ -144,10 +162,7 @@ class BitwiseExtremum(Extremum[BitExtremes]):
 
     def merge(self, earlier: BitExtremes, later: BitExtremes) -> BitExtremes:
         if self._is_native:
-            a, b = self.value_of(earlier), self.value_of(later)
-            if a.type == F32:
-                return self.unpack((ieee_extremum(a, b, self.greatest),))
-            return self.unpack((in_pairs(self._operation, self.format, a, b),))
+            return self.unpack((self._pick_natively(*map(self.value_of, (earlier, later))),))
         return BitExtremes(
             maximum(earlier.signed_max, later.signed_max),
             minimum(earlier.signed_min, later.signed_min),
@@ -170,15 +185,38 @@ class BitwiseExtremum(Extremum[BitExtremes]):
             bits = where(has_positive_nan, most_positive, number)
         return bits.view(storage_type(self.format))
 
-    @property
-    def _operation(self) -> str:
-        return "maximum" if self.greatest else "minimum"
+
+class RankedMaximum(Extremum[Extreme]):
+    """Compares floats by their rank, an integer that sorts as they do, with every NaN on top.
+
+    Lifting costs three instructions, but a merge or a shuffle only one, and there is no fallback.
+    That pays where windows share their cells. Where one instruction gives IEEE's maximum, the
+    state is just the bits.
+    """
+
+    def lift(self, elements: Elements) -> Extreme:
+        bits = elements.stored.view(elements.stored.type.signed)
+        # The negative NaNs sort lowest, so taking away their number wraps them round to the top.
+        return Extreme(bits if self._is_native else mirrored(bits) - self._nans)
+
+    def merge(self, earlier: Extreme, later: Extreme) -> Extreme:
+        if self._is_native:
+            return self.unpack((self._pick_natively(*map(self.value_of, (earlier, later))),))
+        return Extreme(maximum(earlier.value, later.value))
+
+    def value_of(self, state: Extreme) -> Lanes:
+        bits = state.value if self._is_native else mirrored(state.value + self._nans)
+        return bits.view(storage_type(self.format))
 
     @property
-    def _is_native(self) -> bool:
-        if self.format.size == 4:
-            return dialect().ieee_extrema
-        return has_pair_instruction(self._operation, self.format)
+    def _nans(self) -> int:
+        return (1 << self.format.fraction_bits) - 1
+
+
+def mirrored(bits: Lanes) -> Lanes:
+    """Turns a float's bits into an integer that sorts as the float does, and back again."""
+    sign = bits.type.bits - 1
+    return bits ^ ((bits >> sign) & ((1 << sign) - 1))
 
 
 class SignedExtreme(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from lanewise.lang.functions import concatenate
 from lanewise.lang.lanes import I64, MASK, Lanes, Operand, alike, constant
 from lanewise.lang.trace import assign, current, emit, reserve
 
@@ -21,20 +22,25 @@ class Variable:
 
     def __init__(self, initial: Lanes) -> None:
         self._like = initial
-        self._slots = [reserve(initial.ir) for _ in initial.parts]
+        # At a branch LLVM takes a vector apart, lane by lane, unless its width is a power of two.
+        self._piece = initial.part_width & -initial.part_width
+        count = initial.width // self._piece
+        self._slots = [reserve(initial.type.ir(self._piece)) for _ in range(count)]
         self.value = initial
 
     @property
     def value(self) -> Lanes:
-        like = self._like
-        parts = tuple(assign(f"load {like.ir}, ptr {slot}") for slot in self._slots)
-        return Lanes(like.type, like.width, parts)
+        type, width, piece = self._like.type, self._like.width, self._piece
+        loads = (assign(f"load {type.ir(piece)}, ptr {slot}") for slot in self._slots)
+        pieces = [Lanes(type, piece, (each,)) for each in loads]
+        padding = (1 << (len(pieces) - 1).bit_length()) - len(pieces)
+        return concatenate(pieces + pieces[:padding])[:width]
 
     @value.setter
     def value(self, new: Operand) -> None:
-        lanes = constant(new, self._like.type).spread(self._like.width)
-        for part, slot in zip(lanes.parts, self._slots, strict=True):
-            emit(f"store {lanes.ir} {part}, ptr {slot}")
+        lanes, piece = constant(new, self._like.type).spread(self._like.width), self._piece
+        for start, slot in zip(range(0, lanes.width, piece), self._slots, strict=True):
+            emit(f"store {lanes[start : start + piece].typed}, ptr {slot}")
 
 
 @contextmanager

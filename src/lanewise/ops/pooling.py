@@ -245,7 +245,8 @@ def max_pool(
     axes, windows = WindowOptions(*options).resolve(x.shape)
     if flag(return_indices, "return_indices"):
         return Window(FirstMax(x.format), axes, windows)
-    return Window(extremum(x.format, greatest=True), axes, windows)
+    overlap = any(isinstance(each, WindowAxis) and each.stride < each.size for each in windows)
+    return Window(extremum(x.format, greatest=True, shares_cells=overlap), axes, windows)
 
 
 @_declare("avg_pool")

@@ -114,7 +114,7 @@ class WindowTuning(NamedTuple):
     prefetched_bytes: int = MIB
     """Rows are prefetched if the array outgrows the second-level cache."""
     memory_bytes: int = 8 * MIB
-    """An input this large comes from memory. Sliding tiles gain from prefetching only then."""
+    """An input this large comes from memory. Only then do slides and small planes prefetch."""
     slide: int = 64
     """A tile of channels slides over this many windows, whose other channels stay in the cache."""
     most_prefetched_stride: int = 4
@@ -124,7 +124,7 @@ class WindowTuning(NamedTuple):
     most_prefetched_bytes: int = 16 * KIB
     """The rows that are being read and those that are prefetched share the first-level cache."""
 
-    small_side: int = 64
+    small_side: int = 128
     """A plane of up to this many cells a side may get a kernel of its own shape."""
     least_small_planes: int = 16
     """Fewer planes than this are not worth the time that such a kernel takes to compile."""

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
+from lanewise.kernels.extremum import mirrored
 from lanewise.kernels.floats import is_nan_code
 from lanewise.kernels.reducer import Counts, Elements, Order, Reducer
-from lanewise.lang import I64, U64, Lanes, all_ones, constant, minimum, where
+from lanewise.lang import I64, U64, Lanes, constant, minimum, where
 
 
 class Leader(NamedTuple):
@@ -59,7 +60,7 @@ class FirstMax(Reducer[Leader]):
         key = elements.stored
         if self.format.kind == "float":
             is_nan = is_nan_code(key.view(key.type.unsigned), self.format)
-            key = where(is_nan, self.format.sign_bit - 1, self._mirror(key.view(key.type.signed)))
+            key = where(is_nan, self.format.sign_bit - 1, mirrored(key.view(key.type.signed)))
         elif self.format.kind == "bool":
             key = minimum(key, 1)
         return Leader(key, elements.position)
@@ -72,12 +73,8 @@ class FirstMax(Reducer[Leader]):
     def finish(self, state: Leader, counts: Counts) -> tuple[Lanes, ...]:
         value = state.key
         if self.format.kind == "float":
-            value = self._mirror(value).view(storage_type(self.format))
+            value = mirrored(value).view(storage_type(self.format))
         return value, state.position
-
-    def _mirror(self, bits: Lanes) -> Lanes:
-        """Turns a float's bits into an integer that sorts as the float does, and back again."""
-        return bits ^ (all_ones(bits < 0, bits.type) & (self.format.sign_bit - 1))
 
 
 class UnorderedFirstMax(FirstMax):

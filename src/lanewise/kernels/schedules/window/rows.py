@@ -17,6 +17,7 @@ from lanewise.kernels.schedules.window.axes import (
     Taps,
     WindowArguments,
     WindowCursor,
+    result_axis,
 )
 from lanewise.kernels.schedules.window.kernel import (
     TracedArguments,
@@ -335,7 +336,10 @@ class SlidingChannels(AlongRows):
     def suits(cls, call: WindowCall) -> bool:
         last, tuning = call.geometry[-1], call.tuning
         fits_registers = last.size - last.stride <= tuning.state_vectors
-        return fits_registers and call.channels.extent >= tuning.least_lanes
+        # With few cells shared, it matters more to read memory in order.
+        waits_for_memory = call.comes_from_memory and last.stride > 1
+        fills_lanes = call.channels.extent >= tuning.least_lanes
+        return fits_registers and fills_lanes and not waits_for_memory
 
     @classmethod
     def config(cls, call: WindowCall) -> WindowConfig:
@@ -351,7 +355,7 @@ class SlidingChannels(AlongRows):
     @classmethod
     def build(cls, call: WindowCall, config: WindowConfig) -> WindowKernel:
         down, across = call.geometry[-2:]
-        is_far = call.x.size * call.element_size >= call.tuning.memory_bytes
+        prefetches = call.comes_from_memory and down.stride <= down.size
         return cls(
             **shared_fields(call, config, call.channels),
             source=Access.of(call.x, call.channels.x_stride),
@@ -359,7 +363,7 @@ class SlidingChannels(AlongRows):
             unroll=config.unroll,
             unroll_stride=down.stride if config.unroll > 1 else 0,
             shared_columns=across.size - across.stride,
-            prefetched_rows=down.stride if is_far and down.stride <= down.size else 0,
+            prefetched_rows=down.stride if prefetches else 0,
         )
 
     @property
@@ -396,11 +400,18 @@ class SlidingChannels(AlongRows):
             with self.pooling(run, self.reducer, channels, self.tile, sliding) as pool:
                 for _, first in self.interior_tiles(run, self.reducer, row, 1):
                     group = self.group(run, first, -2, windows)
-                    self._prefetch(group[-1], windows)
+                    if self.prefetched_rows:
+                        self._prefetch(run, group)
                     pool(group)
 
-    def _prefetch(self, last: WindowCursor, windows: int) -> None:
-        """Asks for the new cells of the group below, given the last window of this one."""
+    def _prefetch(self, run: WindowRun, group: list[WindowCursor]) -> None:
+        """Asks for the results and the new cells of the group below."""
+        last, windows, down = group[-1], len(group), result_axis(run.grouped_axis)
+        for cursor in group:
+            for access, out, stride in zip(
+                self.results, cursor.outs, down.out_strides, strict=True
+            ):
+                access.prefetch(out, self.tile, stride * windows, level=2)
         *_, rows, columns = last.taps
         if rows.unrolled is None or columns.unrolled is None:
             return

@@ -136,6 +136,7 @@ class SmallPlanes(WindowKernel):
 
     plane: Plane
     rows_per_step: int
+    prefetch_distance: int
 
     @classmethod
     def applies(cls, call: WindowCall) -> bool:
@@ -189,6 +190,7 @@ class SmallPlanes(WindowKernel):
             grain=1,
             plane=plane,
             rows_per_step=config.unroll * plane.rows_per_vector,
+            prefetch_distance=call.target.tuning.prefetch_distance * call.comes_from_memory,
         )
 
     def loops(self, arguments: WindowArguments[Any, Any]) -> tuple[list[AnyAxis], Any]:
@@ -316,6 +318,8 @@ class _StepTracer:
             # A load that would leave the plane starts early, and its lanes are moved back.
             early = max(start + lanes - self._step.cells_left, 0)
             at = self._x + (start - early) * source.format.size
+            if self._kernel.prefetch_distance:
+                source.prefetch(at, lanes, self._kernel.prefetch_distance)
             stored = source.load(at, constant(source.format.size, I64), lanes)
             stored = stored.shuffle([(lane + early) % lanes for lane in range(lanes)])
             inputs = stored, *(extra.spread(lanes) for extra in self._extras)

@@ -78,6 +78,10 @@ class WindowCall:
         return self.x.size * self.element_size >= self.tuning.prefetched_bytes
 
     @property
+    def comes_from_memory(self) -> bool:
+        return self.x.size * self.element_size >= self.tuning.memory_bytes
+
+    @property
     def is_dilated(self) -> bool:
         return any(along.dilation > 1 for along in self.geometry)
 
