@@ -46,7 +46,7 @@ def test_others_may_store_the_reciprocal_of_the_global_scale():
 
 def test_others_may_decode_within_two_last_places():
     work, call = workload("dequantize", "int4")
-    y = reference.dequantize(DequantizeArguments.of(call).q, "bfloat16")
+    y = reference.dequantize(DequantizeArguments(call).q, "bfloat16")
     assert work.fault(y, is_lanewise=True) is None
     y.view(np.uint16)[-1, -1] += 2
     assert work.fault(y, is_lanewise=True) == f"1 of {y.size:,} values differ"

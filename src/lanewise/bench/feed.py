@@ -20,7 +20,7 @@ import numpy as np
 from lanewise.bench.clocks import Clock, as_written, on_host, wait_for_other_threads
 from lanewise.bench.workload import Workload
 from lanewise.peers.arguments import parts_of
-from lanewise.peers.base import Array, Call, Implementation, Prepared
+from lanewise.peers.base import Array, Call, Implementation, Prepared, as_tuple
 from lanewise.schemes import Quantized
 
 _MOST_CALLS = 256
@@ -86,7 +86,7 @@ class Feed:
             # The copy is taken at once, so that work that goes on after the call does not count.
             is_plain = _is_plain(kept[0])
             result = ways[chosen].collect(kept[0])
-            result = tuple(map(np.array, result if isinstance(result, tuple) else [result]))
+            result = tuple(map(np.array, as_tuple(result)))
             wall += on_host(kept.clear, 1)
             self._evict()
             rest = self._timed(runs[chosen + 1 :])

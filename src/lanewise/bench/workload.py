@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from lanewise.peers.base import Array, Call, Result
+from lanewise.peers.base import Array, Call, Result, as_tuple
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.cases import with_first
 
@@ -87,7 +87,7 @@ class Workload:
 
         Lanewise is held to its own tighter bound.
         """
-        outputs = result if isinstance(result, tuple) else (result,)
+        outputs = as_tuple(result)
         answer = self._answer if call is None else self._answer_to(call)
         if not is_lanewise and len(outputs) == len(self._results):
             outputs = answer.in_own_types(outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -69,18 +69,18 @@ class Choice:
             raise ValueError(f"--abi {self.abi} needs a C symbol: --impl lib.so:name")
         try:
             if self.target in EMBEDDED_TARGETS:
-                return _load("emulated", self.target)
+                return _load("emulated:Emulated", self.target)
             if self.impl is None or self.impl == "unfused":
-                return _load("own", self)
+                return _load("own:Unfused" if self.impl else "own:Lanewise", self)
             if self.impl in PEERS or self.impl in FUSION_PEERS:
-                return _load(f"libraries.{self.impl.replace('-', '_')}", self)
+                return _load(f"libraries.{self.impl.replace('-', '_')}:load", self)
         except ModuleNotFoundError as error:
             command = install_command(PEERS.get(self.impl or "", [str(error.name)]))
             raise NotInstalled(f"{error.name} is not installed: {command}") from error
         if self.is_symbol:
-            return _load("c_abi", self.impl, self.abi, {**self.assumed, **self.fixed})
+            return _load("c_abi:Symbol", self.impl, self.abi, {**self.assumed, **self.fixed})
         if ":" in self.impl:
-            return _load("function", self.impl, self.fixed, self.arrays, self.assumed)
+            return _load("function:load", self.impl, self.fixed, self.arrays, self.assumed)
         raise ValueError(
             f"--impl {self.impl!r} is not file.py:name, module:name, lib.so:name "
             f"or a peer ({', '.join(PEERS)})"
@@ -92,6 +92,7 @@ def install_command(modules: Iterable[str]) -> str:
     return "pip install " + " ".join(distributions.get(module, module) for module in modules)
 
 
-def _load(module: str, *arguments: Any) -> Implementation:
-    loaded: Implementation = importlib.import_module(f"{__name__}.{module}").load(*arguments)
+def _load(name: str, *arguments: Any) -> Implementation:
+    """The modules are imported by name, since most are slow to import or need a library."""
+    loaded: Implementation = pkgutil.resolve_name(f"{__name__}.{name}")(*arguments)
     return loaded

@@ -9,92 +9,50 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
-from lanewise.formats import FORMATS, Format, format_of
+from lanewise.formats import Format, format_of
 from lanewise.peers.base import Array, Call, NotCovered
 from lanewise.peers.library import Arguments, Peer, Ways, lacks, then, transposed
 from lanewise.reference import float_type
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, scheme_of
 
 
-@dataclass(frozen=True)
 class CastArguments(Arguments):
     operators = ("cast",)
 
-    x: Array
-    to: Format
-    saturate: bool
-    truncate: bool
-
-    @classmethod
-    def of(cls, call: Call) -> CastArguments:
-        option, to = call.options.get, format_of(call.options["dtype"])
-        usual = "toward_zero" if to.is_integer else "nearest_even"
+    def __init__(self, call: Call) -> None:
+        option = call.options.get
+        self.x, self.to = call.arrays[0], format_of(option("dtype"))
+        self.saturate, self.truncate = option("saturate", False), option("truncate", False)
+        usual = "toward_zero" if self.to.is_integer else "nearest_even"
         lacks(rounding=option("rounding") not in (None, usual))
-        return cls(call.arrays[0], to, option("saturate", False), option("truncate", False))
 
 
-@dataclass(frozen=True)
-class ExtremumArguments(Arguments):
+class ReduceArguments(Arguments):
     operators = ("reduce_max", "reduce_min")
 
-    x: Array
-    extreme: str
-    """Either "max" or "min"."""
-    axes: tuple[int, ...]
-    keepdims: bool
-    initial: Any
-
-    @classmethod
-    def of(cls, call: Call) -> ExtremumArguments:
-        x, option = call.arrays[0], call.options.get
-        return cls(
-            x,
-            call.operator.removeprefix("reduce_"),
-            _axes(call),
-            option("keepdims", False),
-            option("initial"),
-        )
+    def __init__(self, call: Call) -> None:
+        self.x, option = call.arrays[0], call.options.get
+        self.kind = call.operator.removeprefix("reduce_")
+        axes = range(self.x.ndim) if option("axis") is None else np.ravel(call.options["axis"])
+        self.axes = tuple(int(axis) + self.x.ndim * int(axis < 0) for axis in axes)
+        self.keepdims, self.initial = option("keepdims", False), option("initial")
+        self.to = _sum_type(call)
 
 
-@dataclass(frozen=True)
-class SumArguments(Arguments):
-    operators = ("reduce_sum",)
-
-    x: Array
-    axes: tuple[int, ...]
-    keepdims: bool
-    to: Format
-
-    @classmethod
-    def of(cls, call: Call) -> SumArguments:
-        x, option = call.arrays[0], call.options.get
-        source = format_of(x.dtype)
-        default = {"float": source, "uint": FORMATS["uint64"]}.get(source.kind, FORMATS["int64"])
-        return cls(x, _axes(call), option("keepdims", False), format_of(option("dtype") or default))
+def _sum_type(call: Call) -> Format:
+    source = format_of(call.arrays[0].dtype)
+    usual = {"float": source, "uint": "uint64"}.get(source.kind, "int64")
+    return format_of(call.options.get("dtype") or usual)
 
 
-def _axes(call: Call) -> tuple[int, ...]:
-    rank, given = call.arrays[0].ndim, call.options.get("axis")
-    axes = range(rank) if given is None else np.atleast_1d(given)
-    return tuple(int(axis) + rank * int(axis < 0) for axis in axes)
-
-
-@dataclass(frozen=True)
 class PreluArguments(Arguments):
     operators = ("prelu",)
 
-    x: Array
-    slope: Array
-    """It has the type and rank of `x`, ready to broadcast."""
-    low: Array | None
-    high: Array | None
-
-    @classmethod
-    def of(cls, call: Call) -> PreluArguments:
+    def __init__(self, call: Call) -> None:
         x, slope = call.arrays
         shape = [1] * x.ndim
         if slope.size != 1 and slope.ndim == 1:
@@ -102,17 +60,18 @@ class PreluArguments(Arguments):
             shape[-1 if axis is None else axis] = slope.size
         elif slope.size != 1:
             shape[-slope.ndim :] = slope.shape
-        low, high = (
+        # The slope has the type and rank of `x`, ready to broadcast.
+        self.x, self.slope = x, slope.astype(x.dtype).reshape(shape)
+        self.low, self.high = (
             None if bound is None else np.asarray(bound).astype(x.dtype)
             for bound in map(call.options.get, ("min", "max"))
         )
-        return cls(x, slope.astype(x.dtype).reshape(shape), low, high)
 
-    def variants(self, peer: Peer, method: Callable[[PreluArguments], Ways]) -> Iterator[Ways]:
+    def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         yield method(self)
         if self.x.ndim == 2:
             # Some libraries are far faster with the channels first.
-            flipped = replace(self, x=self.x.T.copy(), slope=self.slope.T.copy())
+            flipped = self.changed(x=self.x.T.copy(), slope=self.slope.T.copy())
             yield (transposed(way, (1, 0)) for way in method(flipped))
 
 
@@ -159,57 +118,33 @@ class PoolAxis:
         return counts
 
 
-@dataclass(frozen=True)
 class PoolArguments(Arguments):
-    operators: ClassVar[tuple[str, ...]] = ("max_pool", "avg_pool", "l2_pool")
+    operators = ("max_pool", "avg_pool", "l2_pool")
 
-    x: Array
-    kind: str
-    """One of "max", "avg", "l2" or "sum"."""
-    axes: tuple[PoolAxis, ...]
-    channels_last: bool
-    return_indices: bool
-    count_padding: bool
-    mean: bool
-    rounding: str
-    zero_point: int
-    output_size: tuple[int, ...] | None = None
-    """Set if the windows are adaptive and uneven, in which case `axes` gives only the extents."""
-    result_shape: tuple[int, ...] | None = None
-    """Set if the call named its axes, in which case `x` has been reshaped to channels-last."""
-    dtype: Any = None
-
-    @classmethod
-    def of(cls, call: Call) -> Self:
+    def __init__(self, call: Call) -> None:
         x, option = call.arrays[0], call.options.get
         lacks(arithmetic=option("arithmetic") is not None)
-        channels_last, named = option("channels_last", False), option("axes")
+        self.x, self.kind = x, call.operator.removesuffix("_pool")
+        self.channels_last, named = option("channels_last", False), option("axes")
+        self.return_indices, self.mean = option("return_indices", False), option("mean", True)
+        self.count_padding, self.zero_point = option("count_padding", True), option("zero_point", 0)
+        self.rounding = option("rounding") or "nearest_away"
+        self.dtype, self.to = option("dtype"), _sum_type(call)
         if named is None:
-            pooled = list(range(1, x.ndim - 1) if channels_last else range(2, x.ndim))
+            pooled = list(range(1, x.ndim - 1) if self.channels_last else range(2, x.ndim))
         else:
             pooled = [axis % x.ndim for axis in np.ravel(named).tolist()]
             lacks(axes_that_are_apart=pooled != list(range(pooled[0], pooled[-1] + 1)))
         space = tuple(x.shape[axis] for axis in pooled)
-        axes, output_size = _windows(space, call)
-        result_shape = None
+        # Uneven adaptive windows have an `output_size`, and their `axes` give only the extents.
+        self.axes, self.output_size = _windows(space, call)
+        self._result_shape = None
         if named is not None:
+            # Libraries cannot name their axes, so they get a channels-last view.
             before, after = x.shape[: pooled[0]], x.shape[pooled[-1] + 1 :]
-            result_shape = (*before, *(output_size or (axis.outputs for axis in axes)), *after)
-            x, channels_last = x.reshape(math.prod(before), *space, math.prod(after)), True
-        return cls(
-            x,
-            call.operator.removesuffix("_pool"),
-            axes,
-            channels_last,
-            option("return_indices", False),
-            option("count_padding", True),
-            option("mean", True),
-            option("rounding") or "nearest_away",
-            option("zero_point", 0),
-            output_size,
-            result_shape,
-            option("dtype"),
-        )
+            self._result_shape = (*before, *(self.output_size or self.each("outputs")), *after)
+            self.x = x.reshape(math.prod(before), *space, math.prod(after))
+            self.channels_last = True
 
     def each(self, field: str) -> list[Any]:
         """One field of `PoolAxis`, for every spatial axis."""
@@ -271,15 +206,15 @@ class PoolArguments(Arguments):
         )
         return "SAME"
 
-    def as_planar(self) -> Self:
-        """Pooling along one axis as pooling an image of one row."""
-        x = np.expand_dims(self.x, self.space[0])
+    def as_row_of_image(self, planar: Callable[[Self], Ways]) -> Ways:
+        """Pools along one axis with an operator that needs two."""
         row = PoolAxis(1, 1, ceil_mode=self.axes[0].ceil_mode)
-        return replace(self, x=x, axes=(row, *self.axes))
+        image = self.changed(x=np.expand_dims(self.x, self.space[0]), axes=(row, *self.axes))
+        return (then(way, lambda y: y.squeeze(self.space[0])) for way in planar(image))
 
     def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         lacks(output_size=self.output_size is not None and not peer.pools_adaptively)
-        shape = self.result_shape
+        shape = self._result_shape
         for ways in self._layouts(peer, method):
             yield ways if shape is None else (then(way, lambda y: y.reshape(shape)) for way in ways)
 
@@ -295,27 +230,11 @@ class PoolArguments(Arguments):
 
     def _in_other_layout(self, method: Callable[[Self], Ways], order: tuple[int, ...]) -> Ways:
         x = np.ascontiguousarray(self.x.transpose(order))
-        for way in method(replace(self, x=x, channels_last=not self.channels_last)):
+        for way in method(self.changed(x=x, channels_last=not self.channels_last)):
             other = transposed(way, order)
             # With one channel the two layouts are the same memory.
             is_same = self.channels_last and self.x.shape[-1] == 1
             yield replace(other, order=way.order) if is_same else other
-
-
-@dataclass(frozen=True)
-class SumPoolArguments(PoolArguments):
-    operators = ("sum_pool",)
-
-    @property
-    def result_type(self) -> np.dtype[Any]:
-        by_kind = {"b": np.int64, "i": np.int64, "u": np.uint64}
-        default = by_kind.get(self.x.dtype.kind, self.x.dtype)
-        return format_of(default if self.dtype is None else self.dtype).dtype
-
-
-def as_row_of_image(pool: PoolArguments, planar: Callable[[PoolArguments], Ways]) -> Ways:
-    """Pools along one axis with an operator that needs two."""
-    return (then(way, lambda y: y.squeeze(pool.space[0])) for way in planar(pool.as_planar()))
 
 
 def _windows(
@@ -354,54 +273,38 @@ def walks(space: tuple[int, ...], call: Call) -> tuple[PoolAxis, ...]:
     return tuple(axes)
 
 
-@dataclass(frozen=True)
+# For each sampler, what must be finite and at least 0.
+_SIZES: dict[str, Callable[..., Sequence[Array]]] = {
+    "poisson": lambda rate: (rate, 2.0**62 - rate),
+    "binomial": lambda n, p: (n, p, 1 - p),
+    "normal": lambda mean, std: (),
+    "uniform": lambda low, high: (high - low,),
+    "gamma": lambda shape, scale: (shape, scale),
+}
+
+
 class DrawArguments(Arguments):
-    """Those of any sampler."""
+    operators = tuple(_SIZES)
 
-    parameters: tuple[Array, ...]
-    """Where the result is a float, they have its type."""
-    samples: tuple[int, ...]
-    seed: int
-    to: Format
-
-    gives_counts: ClassVar[bool] = False
-
-    @classmethod
-    def of(cls, call: Call) -> Self:
+    def __init__(self, call: Call) -> None:
         option, arrays = call.options.get, call.arrays
-        lacks(
-            stream=option("stream"),
-            offset=option("offset"),
-            tile=option("tile"),
-            invalid=option("invalid", "raise") != "raise",
-        )
-        to = format_of(option("dtype") or ("int64" if cls.gives_counts else float_type(*arrays)))
-        return cls(
-            arrays if cls.gives_counts else tuple(x.astype(to.dtype) for x in arrays),
-            tuple(np.atleast_1d(option("samples", ())).tolist()),
-            # Any kind of seed becomes one that every library takes.
-            int(np.random.default_rng(option("seed")).integers(1, 2**63)),
-            to,
-        )
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.samples + np.broadcast_shapes(*(x.shape for x in self.parameters))
+        lacks(stream=option("stream"), offset=option("offset"), tile=option("tile"))
+        lacks(invalid=option("invalid", "raise") != "raise")
+        self.operator, gives_counts = call.operator, call.operator in ("poisson", "binomial")
+        self.to = format_of(option("dtype") or ("int64" if gives_counts else float_type(*arrays)))
+        self.parameters = arrays if gives_counts else tuple(x.astype(self.to.dtype) for x in arrays)
+        self.samples = tuple(np.atleast_1d(option("samples", ())).tolist())
+        self.shape = self.samples + np.broadcast_shapes(*(x.shape for x in arrays))
+        # Any kind of seed becomes one that every library takes.
+        self.seed = int(np.random.default_rng(option("seed")).integers(1, 2**63))
+        with np.errstate(invalid="ignore"):
+            sizes = _SIZES[call.operator](*(x.astype(np.float64) for x in self.parameters))
+        self.is_invalid = not all((np.isfinite(x) & (x >= 0)).all() for x in sizes)
 
     @property
     def is_standard(self) -> bool:
         """Whether the two parameters are 0 and 1 throughout."""
         return all((x == number).all() for number, x in enumerate(self.parameters))
-
-    @property
-    def is_invalid(self) -> bool:
-        with np.errstate(invalid="ignore"):
-            sizes = self.sizes(*(x.astype(np.float64) for x in self.parameters))
-        return not all((np.isfinite(x) & (x >= 0)).all() for x in sizes)
-
-    def sizes(self, *parameters: Array) -> Sequence[Array]:
-        """What must be finite and at least 0."""
-        return parameters
 
     def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         yield (then(way, self._stored) for way in method(self))
@@ -412,38 +315,6 @@ class DrawArguments(Arguments):
             draws = np.where(np.isnan(draws), -1, draws)  # Each marks an invalid parameter.
         with np.errstate(invalid="ignore"):
             return draws.astype(self.to.dtype, copy=False)
-
-
-class PoissonArguments(DrawArguments):
-    operators, gives_counts = ("poisson",), True
-
-    def sizes(self, *parameters: Array) -> Sequence[Array]:
-        return *parameters, 2.0**62 - parameters[0]
-
-
-class BinomialArguments(DrawArguments):
-    operators, gives_counts = ("binomial",), True
-
-    def sizes(self, *parameters: Array) -> Sequence[Array]:
-        return *parameters, 1 - parameters[1]
-
-
-class NormalArguments(DrawArguments):
-    operators = ("normal",)
-
-    def sizes(self, *parameters: Array) -> Sequence[Array]:
-        return ()
-
-
-class UniformArguments(DrawArguments):
-    operators = ("uniform",)
-
-    def sizes(self, *parameters: Array) -> Sequence[Array]:
-        return [parameters[1] - parameters[0]]
-
-
-class GammaArguments(DrawArguments):
-    operators = ("gamma",)
 
 
 SCHEME_FIELDS = tuple(field.name for field in fields(Scheme))
@@ -495,26 +366,16 @@ def matrix_block(scheme: Scheme, shape: tuple[int, ...]) -> tuple[int, int]:
     return rows, columns
 
 
-@dataclass(frozen=True)
 class QuantizeArguments(Arguments):
     operators = ("quantize",)
 
-    scheme: Scheme
-    x: Array
-    scales: Array | None = None
-    """None if the blocks are to be measured."""
-    zero_points: Array | None = None
-    search: bool = False
-    importance: Array | None = None
-
-    @classmethod
-    def of(cls, call: Call) -> QuantizeArguments:
-        """After `x` come the given scales and zero points, or in a search the importance."""
-        scheme, (x, *others) = scheme_in(call.options), call.arrays
-        if call.options.get("search"):
-            return cls(scheme, x, search=True, importance=others[0] if others else None)
-        scales, zero_points, *_ = *others, None, None
-        return cls(scheme, x, scales, zero_points)
+    def __init__(self, call: Call) -> None:
+        """After `x` come any given scales and zero points, or in a search the importance."""
+        self.scheme, self.x = scheme_in(call.options), call.arrays[0]
+        self.search = bool(call.options.get("search"))
+        others: list[Array | None] = [*call.arrays[1:], None, None]
+        self.scales, self.zero_points = (None, None) if self.search else others[:2]
+        self.importance = others[0] if self.search else None
 
     @property
     def given(self) -> dict[str, Any]:
@@ -529,23 +390,18 @@ class QuantizeArguments(Arguments):
         yield method(self)
 
 
-@dataclass(frozen=True)
 class DequantizeArguments(Arguments):
     operators = ("dequantize",)
 
-    q: Quantized
-    to: Format
-
-    @classmethod
-    def of(cls, call: Call) -> DequantizeArguments:
+    def __init__(self, call: Call) -> None:
         """The option `odd_rows` says that the last 4-bit code of each row is padding."""
         scheme, shape = scheme_in(call.options), call.arrays[0].shape
         if isinstance(scheme, GgufScheme):
             shape = scheme.values_shape(shape)
         elif scheme.bits == 4:
             shape = (*shape[:-1], 2 * shape[-1] - call.options.get("odd_rows", False))
-        to = format_of(call.options.get("dtype", "float32"))
-        return cls(from_parts(call.arrays, scheme, shape), to)
+        self.q = from_parts(call.arrays, scheme, shape)
+        self.to = format_of(call.options.get("dtype", "float32"))
 
     def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         lacks(scheme=isinstance(self.q.scheme, GgufScheme) != peer.takes_gguf)
@@ -558,17 +414,11 @@ EPSILON = 1e-5
 _ARRAYS = {"softmax": 1, "layer_norm": 3, "matmul": 2, "gelu": 1, "exp": 1}
 
 
-@dataclass(frozen=True)
 class ReadyMadeArguments(Arguments):
     operators = tuple(_ARRAYS)
 
-    operator: str
-    x: Array
-    others: tuple[Array | None, ...]
-    """The second factor, or the weight and the bias, either of which may be None."""
-
-    @classmethod
-    def of(cls, call: Call) -> Self:
+    def __init__(self, call: Call) -> None:
         if call.signature is None or len(call.arguments) != _ARRAYS[call.operator]:
             raise NotCovered(f"a user's own {call.operator}")  # It shares only the name.
-        return cls(call.operator, call.arrays[0], tuple(call.arguments[1:]))
+        # The others are the second factor, or the weight and the bias, which may be None.
+        self.operator, self.x, self.others = call.operator, call.arrays[0], call.arguments[1:]

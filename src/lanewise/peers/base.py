@@ -59,6 +59,10 @@ Array = NDArray[Any]
 Result = Array | tuple[Array, ...]
 
 
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
 @dataclass(frozen=True)
 class Call:
     """One use of an operator, in Lanewise's own terms."""

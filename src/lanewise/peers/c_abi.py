@@ -16,7 +16,15 @@ import numpy as np
 from lanewise.formats import format_of
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers.arguments import PreluArguments, scheme_in
-from lanewise.peers.base import Array, Call, Implementation, NoParameter, NotCovered, Prepared
+from lanewise.peers.base import (
+    Array,
+    Call,
+    Implementation,
+    NoParameter,
+    NotCovered,
+    Prepared,
+    as_tuple,
+)
 from lanewise.peers.function import allocate_output, defaults_of, is_default
 from lanewise.peers.library import lacks
 from lanewise.peers.quantizers import QuantizerCall
@@ -69,7 +77,7 @@ def _rmax(function: Any, call: Call, out: Outputs) -> Callable[[], Any]:
 
 
 def _prelu_2019(lanes: int, function: Any, call: Call, out: Outputs) -> Callable[[], Any]:
-    (x, slope), y, prelu = call.arrays, out[0], PreluArguments.of(call)
+    (x, slope), y, prelu = call.arrays, out[0], PreluArguments(call)
     lacks(empty_arrays=not x.size)
     rows, channels = _rows_of_channels(call)
     low = -np.inf if prelu.low is None else prelu.low
@@ -201,13 +209,10 @@ class Symbol(Implementation):
                 raise NoParameter(name)
         lacks(allocated_outputs=call.out is None and call.operator in QuantizerCall.operators)
         out = allocate_output(call) if call.out is None else call.out
-        outputs = out if isinstance(out, tuple) else (out,)
+        outputs = as_tuple(out)
         for array in (*call.arrays, *outputs):
             has_gaps = array.ndim == 2 and array.strides[1] == array.itemsize
             lacks(
                 strides=not (array.flags.c_contiguous or (has_gaps and self.abi.strides == "rows"))
             )
         return Prepared(self.abi.bind(self._function, call, outputs), lambda _: out)
-
-
-load = Symbol

@@ -19,7 +19,15 @@ from lanewise.export.emulation import (
 )
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers.arguments import scheme_in
-from lanewise.peers.base import Array, Call, Implementation, NotCovered, NotInstalled, Prepared
+from lanewise.peers.base import (
+    Array,
+    Call,
+    Implementation,
+    NotCovered,
+    NotInstalled,
+    Prepared,
+    as_tuple,
+)
 from lanewise.peers.c_abi import exported_arguments
 from lanewise.peers.library import lacks
 from lanewise.peers.loading import fused_function
@@ -52,7 +60,7 @@ class Emulated(Implementation):
         if call.out is None:
             raise NotCovered("a C function is always given its output")
         out = call.out
-        outputs = out if isinstance(out, tuple) else (out,)
+        outputs = as_tuple(out)
         for array in (*call.arrays, *outputs):
             lacks(strides=not array.flags.c_contiguous, byte_order=not array.dtype.isnative)
         is_quantizer = call.operator in QuantizerCall.operators
@@ -128,6 +136,3 @@ def _built_in(call: Call) -> dict[str, Any]:
     if isinstance(fixed.get("size"), int) and fixed.get("axes") is None:
         fixed["size"] = (fixed["size"],) * (x.ndim - 2)
     return fixed
-
-
-load = Emulated

@@ -25,6 +25,7 @@ from lanewise.peers.base import (
     Prepared,
     Result,
     WroteOutside,
+    as_tuple,
 )
 from lanewise.peers.loading import resolve
 from lanewise.peers.own import lanewise
@@ -100,7 +101,7 @@ class UserFunction(Implementation):
             return Prepared(quantizer.bind(self.function), quantizer.collect)
         options = self._options_for(call)
         out = allocate_output(call) if call.out is None and self._requires("out") else call.out
-        outs = () if out is None else out if isinstance(out, tuple) else (out,)
+        outs = () if out is None else as_tuple(out)
         hosts = {id(array): array for array in (*call.arrays, *outs)}
         copies: dict[int, DeviceCopy] = {}
         if self._kind.shares_memory:
@@ -127,7 +128,7 @@ class UserFunction(Implementation):
                 return out
             if type(result) in (bool, int, float):
                 return _as_element(result, call.arrays[0])
-            for part in result if isinstance(result, tuple) else (result,):
+            for part in as_tuple(result):
                 if not (hasattr(part, "dtype") or (self._library is np and type(part) is list)):
                     raise NotAnArray("None" if part is None else f"a {type(part).__name__}")
             return self._kind.collect(result)

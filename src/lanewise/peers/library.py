@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -18,38 +18,37 @@ Ways = Iterator[Prepared]
 Method = TypeVar("Method", bound=Callable[..., Ways])
 
 
-class Arguments(ABC):
-    """The calls of one family, spelt out once for all the adapters."""
+class Arguments:
+    """The calls of one family, spelt out once for all the adapters.
 
-    operators: ClassVar[tuple[str, ...]]
+    It is made from a `Call`, and raises `NotCovered` for an option that no library has.
+    """
 
-    @classmethod
-    @abstractmethod
-    def of(cls, call: Call) -> Self:
-        """Raises `NotCovered` for an option that no library has."""
-
-    @property
-    def is_invalid(self) -> bool:
-        """Whether the data is such that a library is right to raise an error."""
-        return False
+    operators: tuple[str, ...]
+    is_invalid = False
+    """Whether the data is such that a library is right to raise an error."""
 
     def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         """The ways that `method` gives for each form of the call, such as each layout."""
         yield method(self)
 
+    def changed(self, **attributes: Any) -> Self:
+        twin = copy(self)
+        vars(twin).update(attributes)
+        return twin
 
-def offers(*what: str | type[Arguments]) -> Callable[[Method], Method]:
+
+def offers(*what: Any) -> Callable[[Method], Method]:
     """Marks the method of a `Peer` that runs some operators.
 
-    With `@offers("reduce_sum")` the method is handed the `Call`. With `@offers(CastArguments)` it
-    runs all the operators of that class, and is handed an instance of it.
+    With `@offers("name")` the method is handed the `Call`. With `@offers(CastArguments)` it is
+    handed an instance of that class, and runs the class's `operators` unless names follow it.
     """
-    offered: dict[str, type[Arguments] | None] = {}
-    for each in what:
-        offered |= {each: None} if isinstance(each, str) else dict.fromkeys(each.operators, each)
+    family: Any = None if isinstance(what[0], str) else what[0]
+    names = (what[1:] or family.operators) if family else what
 
     def mark(method: Method) -> Method:
-        vars(method)["offered"] = offered
+        vars(method)["offered"] = dict.fromkeys(names, family)
         return method
 
     return mark
@@ -62,7 +61,7 @@ class Peer(Implementation):
     yields any other way that a user in a hurry might try. No way repairs a result.
     """
 
-    refusals: tuple[type[Exception], ...]
+    refusals: tuple[type[Exception], ...] = ()
     """What the library raises for a type or an argument that it does not offer."""
     takes_channels_first = True
     """Whether it takes images with their channels first. Every library takes them last."""
@@ -81,7 +80,7 @@ class Peer(Implementation):
         if call.signature is not None and call.operator in OPERATORS:
             raise NotCovered(f"a user's own {call.operator}")  # It shares only the name.
         method, family = self._method_for(call.operator)
-        arguments = None if family is None else family.of(call)
+        arguments = None if family is None else family(call)
         variants = [method(call)] if arguments is None else arguments.variants(self, method)
         found, refusal = False, None
         refusals: tuple[type[Exception], ...] = (NotCovered, *self.refusals)
@@ -98,7 +97,7 @@ class Peer(Implementation):
                 raise ValueError(reason) from refusal
             raise NotCovered(reason) from refusal
 
-    def _method_for(self, operator: str) -> tuple[Callable[[Any], Ways], type[Arguments] | None]:
+    def _method_for(self, operator: str) -> tuple[Callable[[Any], Ways], Any]:
         for name in dir(type(self)):
             offered = getattr(getattr(type(self), name), "__dict__", {}).get("offered", {})
             if operator in offered:

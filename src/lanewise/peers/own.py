@@ -43,12 +43,9 @@ class Lanewise(Implementation):
         target = self._choice.target
         return nullcontext() if target is None else lanewise.use_target(target)
 
-    def prepare(self, call: Call) -> Prepared:
-        return self._bind(call)
-
     def ways(self, call: Call) -> Iterator[Prepared]:
         """Like the peers, it may reuse its output or take a new one each time."""
-        way = self._bind(call)
+        way = self.prepare(call)
         if call.out is None:
             with self.selected():
                 out = way.run()
@@ -63,7 +60,7 @@ class Lanewise(Implementation):
         out = np.empty(source.shape, source.dtype)
         return partial(lanewise.cast, source, source.dtype.name, out=out)
 
-    def _bind(self, call: Call) -> Prepared:
+    def prepare(self, call: Call) -> Prepared:
         if fused := fused_function(call.operator):
             return Prepared(self._bind_fused(fused, call), self._kind.collect)
         declaration = OPERATORS.get(call.operator)
@@ -115,7 +112,3 @@ class Unfused(Lanewise):
         return Prepared(np.errstate(all="ignore")(run), self._kind.collect)
 
     ways = Implementation.ways
-
-
-def load(choice: Choice) -> Lanewise:
-    return Unfused(choice) if choice.impl == "unfused" else Lanewise(choice)

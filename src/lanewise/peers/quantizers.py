@@ -1,10 +1,11 @@
-"""How a Python function is handed a call of `quantize` or `dequantize`, and what it may return."""
+"""Others' quantizers: how one is called, what it may return, and how users write their own."""
 
 from __future__ import annotations
 
 import inspect
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,14 @@ from lanewise.peers.arguments import (
     QuantizeArguments,
     from_parts,
     has_partial_block,
+    matrix_block,
     parts_of,
     scheme_in,
 )
 from lanewise.peers.arrays import Kind, library_type
-from lanewise.peers.base import Array, Call, NoParameter, NotAnArray, NotCovered, Result
-from lanewise.reference.quantization import E8M0_BIAS, E8M0_NAN, pack
+from lanewise.peers.base import Array, Call, NoParameter, NotAnArray, NotCovered, Result, as_tuple
+from lanewise.peers.library import lacks
+from lanewise.reference.quantization import E8M0_BIAS, E8M0_NAN, code_limits, pack
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme
 
 _BY_NAME = ("scheme", "shape", "dtype", "zero_points", "global_scale", "out")
@@ -30,7 +33,7 @@ _BY_NAME = ("scheme", "shape", "dtype", "zero_points", "global_scale", "out")
 def is_ragged(call: Call) -> bool:
     if call.operator == "quantize":
         return has_partial_block(scheme_in(call.options), call.arrays[0].shape)
-    q = DequantizeArguments.of(call).q
+    q = DequantizeArguments(call).q
     return has_partial_block(q.scheme, q.shape)
 
 
@@ -43,9 +46,9 @@ class QuantizerCall:
         self, call: Call, kind: Kind, signature: inspect.Signature, fixed: Collection[str] = ()
     ) -> None:
         self._call, self._kind, self._signature, self._fixed = call, kind, signature, fixed
-        self._quantize = QuantizeArguments.of(call) if call.operator == "quantize" else None
+        self._quantize = QuantizeArguments(call) if call.operator == "quantize" else None
         if self._quantize is None:
-            self._dequantize = DequantizeArguments.of(call)
+            self._dequantize = DequantizeArguments(call)
             self.scheme, self.shape = self._dequantize.q.scheme, self._dequantize.q.shape
         else:
             self.scheme, self.shape = self._quantize.scheme, self._quantize.x.shape
@@ -85,7 +88,7 @@ class QuantizerCall:
             named |= self._option("search", True)
         named |= self._option("scheme", quantize.scheme)
         if (out := self._call.out) is not None:
-            parts = [self._kind.wrap(part) for part in (out if isinstance(out, tuple) else (out,))]
+            parts = [self._kind.wrap(part) for part in as_tuple(out)]
             named["out"] = from_parts(parts, self.scheme, self.shape)
         return [x], named
 
@@ -251,3 +254,46 @@ def _exactly(numbers: Array, format: Format, what: str) -> Array:
 def _require(is_held: Array, numbers: Array, what: str, type_name: str) -> None:
     if not np.all(is_held):
         raise Unreadable(f"its {what} include {numbers[~is_held][0]}, which {type_name} lacks")
+
+
+LEAST_SCALE = 2.0**-149
+"""The least positive float32, which keeps a block of zeros from being divided by 0."""
+
+
+@dataclass(frozen=True)
+class TiledMatrix:
+    """A symmetric scheme with float32 scales, as users of NumPy and PyTorch apply it."""
+
+    scheme: Scheme
+    tiled: tuple[int, int, int, int]
+    """The matrix's shape with each axis split in two: the blocks, and the elements of a block."""
+
+    @classmethod
+    def of(cls, scheme: Scheme, shape: tuple[int, ...]) -> TiledMatrix:
+        lacks(
+            scale_dtype=scheme.scale_dtype != "float32",
+            zero_points=scheme.measures_zero_points,
+            element=scheme.bits < 8 and not scheme.is_integer,
+        )
+        rows, columns = matrix_block(scheme, shape)
+        return cls(scheme, (shape[0] // rows, rows, shape[1] // columns, columns))
+
+    @property
+    def half_range(self) -> float:
+        least, greatest = code_limits(self.scheme)
+        return (greatest - least) / 2
+
+    @property
+    def code_type(self) -> str:
+        return self.scheme.element.replace("int4", "int8")
+
+    def per_block(self, part: Any) -> Any:
+        """Scales in the shape that broadcasts against the tiled matrix."""
+        return part.reshape(self.tiled[0], 1, self.tiled[2], 1)
+
+    def packed(self, codes: Any) -> Any:
+        """The codes of a tiled matrix. 4-bit ones come in int8, and go two to a byte."""
+        if self.scheme.bits != 4:
+            return codes
+        pairs = codes.reshape(-1, 2)
+        return (pairs[:, 0] & 15) | (pairs[:, 1] << 4)

@@ -22,7 +22,6 @@ _LIBRARIES = "libggml-base.so", "libggml-base.dylib", "ggml-base.dll"
 
 class GgmlPeer(Peer):
     name = "ggml"
-    refusals = ()
     takes_gguf = True
 
     def __init__(self, choice: Choice) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
+from jax import lax, random
 from jax import numpy as jnp
 from jax.scipy import special
 
@@ -20,17 +20,12 @@ from lanewise.formats import format_of
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
-    BinomialArguments,
     CastArguments,
-    ExtremumArguments,
-    GammaArguments,
-    NormalArguments,
-    PoissonArguments,
+    DrawArguments,
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
-    SumArguments,
-    UniformArguments,
+    ReduceArguments,
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Call, Prepared
@@ -87,21 +82,14 @@ class JaxPeer(Peer):
         lacks(saturate=cast.saturate, truncate=cast.truncate)
         yield from self._compiled(("cast", cast.to), lambda x: x.astype(cast.to.dtype), cast.x)
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
-        extreme = getattr(jnp, reduce.extreme)
-        options = {"keepdims": reduce.keepdims, "initial": reduce.initial}
-        key = (reduce.extreme, reduce.axes, repr(options))
-        yield from self._compiled(key, lambda x: extreme(x, reduce.axes, **options), reduce.x)
-
-    @offers(SumArguments)
-    def reduce_sum(self, sum: SumArguments) -> Ways:
+    @offers(ReduceArguments, *ReduceArguments.operators, "reduce_sum")
+    def reduce(self, reduce: ReduceArguments) -> Ways:
+        options = {"axis": reduce.axes, "keepdims": reduce.keepdims, "initial": reduce.initial}
         # Given a 16-bit dtype it would add in that type, which by default it does not.
-        dtype = None if sum.to.dtype == sum.x.dtype and sum.to.kind == "float" else sum.to.dtype
-        key = ("sum", sum.axes, sum.keepdims, dtype)
-        yield from self._compiled(
-            key, lambda x: jnp.sum(x, sum.axes, dtype, keepdims=sum.keepdims), sum.x
-        )
+        if reduce.kind == "sum" and (reduce.to.dtype != reduce.x.dtype or reduce.to.is_integer):
+            options["dtype"] = reduce.to.dtype
+        function = partial(getattr(jnp, reduce.kind), **options)
+        yield from self._compiled((reduce.kind, repr(options)), function, reduce.x)
 
     @offers(ReadyMadeArguments)
     def ready_made(self, call: ReadyMadeArguments) -> Ways:
@@ -153,62 +141,33 @@ class JaxPeer(Peer):
 
         yield from self._compiled(vars(pool) | {"x": (pool.x.shape, format)}, pooled, pool.x)
 
-    @offers(NormalArguments)
-    def normal(self, normal: NormalArguments) -> Ways:
-        def sample(key: Any, mean: Any, std: Any) -> Any:
-            return mean + std * jax.random.normal(key, normal.shape, mean.dtype)
-
-        arrays = jax.random.key(normal.seed), *normal.parameters
-        yield from self._compiled(("normal", normal.shape), sample, *arrays)
-
-    @offers(PoissonArguments)
-    def poisson(self, poisson: PoissonArguments) -> Ways:
-        lacks(dtype=not poisson.to.is_integer)
-
-        def sample(key: Any, rate: Any) -> Any:
-            return jax.random.poisson(key, rate, poisson.shape, poisson.to.dtype)
-
-        key = ("poisson", poisson.shape, poisson.to)
-        yield from self._compiled(key, sample, jax.random.key(poisson.seed), *poisson.parameters)
-
-    @offers(BinomialArguments)
-    def binomial(self, binomial: BinomialArguments) -> Ways:
-        def sample(key: Any, n: Any, p: Any) -> Any:
-            return jax.random.binomial(key, n, p, binomial.shape, p.dtype)
-
-        n, p = binomial.parameters
-        lacks(dtype=n.dtype == np.int32)
-        key = jax.random.key(binomial.seed)
-        yield from self._compiled(("binomial", binomial.shape), sample, key, n, p)
-
-    @offers(UniformArguments)
-    def uniform(self, uniform: UniformArguments) -> Ways:
-        def sample(key: Any, low: Any, high: Any) -> Any:
-            return jax.random.uniform(key, uniform.shape, low.dtype, low, high)
-
-        arrays = jax.random.key(uniform.seed), *uniform.parameters
-        yield from self._compiled(("uniform", uniform.shape), sample, *arrays)
-
-    @offers(GammaArguments)
-    def gamma(self, gamma: GammaArguments) -> Ways:
-        def sample(key: Any, shape: Any, scale: Any) -> Any:
-            return scale * jax.random.gamma(key, shape, gamma.shape, shape.dtype)
-
-        lacks(scale=(gamma.parameters[1] < 0).any())  # JAX never sees it.
-        arrays = jax.random.key(gamma.seed), *gamma.parameters
-        yield from self._compiled(("gamma", gamma.shape), sample, *arrays)
+    @offers(DrawArguments)
+    def draw(self, draw: DrawArguments) -> Ways:
+        name, shape, dtype, given = draw.operator, draw.shape, draw.to.dtype, draw.parameters
+        lacks(dtype=name == "poisson" and not draw.to.is_integer)
+        lacks(dtype=name == "binomial" and given[0].dtype == np.int32)
+        lacks(scale=name == "gamma" and (given[1] < 0).any())  # JAX never sees it.
+        samplers: dict[str, Callable[..., Any]] = {
+            "poisson": lambda key, rate: random.poisson(key, rate, shape, dtype),
+            "binomial": lambda key, n, p: random.binomial(key, n, p, shape, p.dtype),
+            "normal": lambda key, mean, std: mean + std * random.normal(key, shape, dtype),
+            "uniform": lambda key, low, high: random.uniform(key, shape, dtype, low, high),
+            "gamma": lambda key, a, scale: scale * random.gamma(key, a, shape, dtype),
+        }
+        key = random.key(draw.seed)
+        yield from self._compiled((name, shape, dtype), samplers[name], key, *given)
 
     @offers(pipelines.CAMERA)
     def camera(self, call: Call) -> Ways:
         def frame(key: Any, photons: Any, dark: Any) -> Any:
-            shot, read = jax.random.split(key)
-            electrons = jax.random.poisson(shot, photons * 0.8 + dark).astype("float32")
-            noise = jax.random.normal(read, photons.shape, "float32")
+            shot, read = random.split(key)
+            electrons = random.poisson(shot, photons * 0.8 + dark).astype("float32")
+            noise = random.normal(read, photons.shape, "float32")
             volts = electrons * call.options["gain"] + 100 + 2.5 * noise
             counts = jnp.rint(jnp.clip(volts, 0, 4095)).astype("uint16")
             return lax.reduce_window(counts, np.uint16(0), lax.add, (2, 2), (2, 2), "VALID")
 
-        key = jax.random.key(call.options["seed"])
+        key = random.key(call.options["seed"])
         # The time is all in the sampler, so handing the last result back would gain nothing.
         yield next(self._compiled(repr(call.options), frame, key, *call.arrays))
 

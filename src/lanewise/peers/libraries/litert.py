@@ -12,13 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from lanewise.formats import format_of
 from lanewise.peers import Choice
-from lanewise.peers.arguments import (
-    CastArguments,
-    ExtremumArguments,
-    PoolArguments,
-    PreluArguments,
-    as_row_of_image,
-)
+from lanewise.peers.arguments import CastArguments, PoolArguments, PreluArguments, ReduceArguments
 from lanewise.peers.base import Array, NotCovered, Prepared
 from lanewise.peers.library import Peer, Ways, lacks, offers
 
@@ -108,11 +102,11 @@ class LiteRtPeer(Peer):
         model = LiteRtModel(cast.x).add("CAST", cast.x.shape, dtype=cast.to.dtype)
         yield self._load(model, cast.to.dtype)
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
+    @offers(ReduceArguments)
+    def reduce(self, reduce: ReduceArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
         names = {"max": "ANY", "min": "ALL"} if reduce.x.dtype == bool else {}
-        builtin = f"REDUCE_{names.get(reduce.extreme, reduce.extreme.upper())}"
+        builtin = f"REDUCE_{names.get(reduce.kind, reduce.kind.upper())}"
         model = LiteRtModel(reduce.x, 0 if _is_quantizable(reduce.x) else None)
         yield self._load(_reduced(model, builtin, reduce.axes, reduce.keepdims))
 
@@ -134,7 +128,7 @@ class LiteRtPeer(Peer):
             rounding=pool.rounding != "nearest_away",
         )
         if len(pool.axes) == 1:
-            yield from as_row_of_image(pool, self.pool)
+            yield from pool.as_row_of_image(self.pool)
             return
         rows, columns = pool.axes
         padding = getattr(schema.Padding, pool.named_padding())

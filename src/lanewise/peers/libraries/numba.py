@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from lanewise.peers import Choice, pipelines
-from lanewise.peers.arguments import BinomialArguments, DrawArguments, GammaArguments
+from lanewise.peers.arguments import DrawArguments
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
 from lanewise.peers.everyday import EVERYDAY
@@ -60,20 +60,15 @@ class NumbaPeer(Peer):
         for way in self._compiled(_prelu_pool(size, padding), call, np.empty(shape, np.float32)):
             yield then(way, lambda y: y.astype(np.float16))
 
-    @offers(BinomialArguments)
-    def binomial(self, binomial: BinomialArguments) -> Ways:
-        n, p = binomial.parameters
-        lacks(dtype=binomial.to.name != "int64", nan=np.isnan(n).any())
-        yield self._drawn(_binomial, binomial, n.astype(np.int64), p)
-
-    @offers(GammaArguments)
-    def gamma(self, gamma: GammaArguments) -> Ways:
-        yield self._drawn(_gamma, gamma, *gamma.parameters)
-
-    def _drawn(self, loop: Callable[..., Array], draw: DrawArguments, *given: Array) -> Prepared:
-        flat = [np.broadcast_to(x, draw.shape).flatten() for x in given]
+    @offers(DrawArguments, "binomial", "gamma")
+    def draw(self, draw: DrawArguments) -> Ways:
+        (first, second), loop = draw.parameters, _gamma
+        if draw.operator == "binomial":
+            lacks(dtype=draw.to.name != "int64", nan=np.isnan(first).any())
+            first, loop = first.astype(np.int64), _binomial
+        flat = [np.broadcast_to(x, draw.shape).flatten() for x in (first, second)]
         generator, out = np.random.default_rng(draw.seed), np.empty(flat[0].size, draw.to.dtype)
-        return Prepared(partial(loop, generator, *flat, out), lambda y: y.reshape(draw.shape))
+        yield Prepared(partial(loop, generator, *flat, out), lambda y: y.reshape(draw.shape))
 
     def _compiled(self, loops: Callable[..., Array], call: Call, out: Array, *numbers: Any) -> Ways:
         """Numba's own errors, such as for a division by zero, would stop it from vectorising."""

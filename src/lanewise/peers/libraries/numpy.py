@@ -15,28 +15,22 @@ from lanewise.formats import format_of
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
-    BinomialArguments,
     CastArguments,
     DequantizeArguments,
-    ExtremumArguments,
-    GammaArguments,
-    NormalArguments,
-    PoissonArguments,
+    DrawArguments,
     PoolArguments,
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
-    SumArguments,
-    SumPoolArguments,
-    UniformArguments,
+    ReduceArguments,
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
 from lanewise.peers.everyday import EVERYDAY
-from lanewise.peers.libraries.tiled import LEAST_SCALE, TiledMatrix
 from lanewise.peers.library import Peer, Ways, lacks, offers
 from lanewise.peers.loading import fused_function
-from lanewise.peers.quantizers import as_stored
+from lanewise.peers.quantizers import LEAST_SCALE, TiledMatrix, as_stored
+from lanewise.reference.quantization import code_limits
 
 
 class NumPyPeer(Peer):
@@ -97,8 +91,8 @@ class NumPyPeer(Peer):
         yield Prepared(partial(x.astype, out.dtype), self._collect)
         yield Prepared(partial(self.xp.copyto, out, x, "unsafe"), lambda _: self._collect(out))
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
+    @offers(ReduceArguments, *ReduceArguments.operators, "reduce_sum")
+    def reduce(self, reduce: ReduceArguments) -> Ways:
         x = self._wrap(reduce.x)
         # Only arguments that matter are passed: on a small array each one shows in the time.
         options: dict[str, Any] = {} if len(reduce.axes) == x.ndim else {"axis": reduce.axes}
@@ -106,15 +100,9 @@ class NumPyPeer(Peer):
             options["keepdims"] = True
         if reduce.initial is not None:
             options["initial"] = reduce.initial
-        yield Prepared(partial(getattr(x, reduce.extreme), **options), self._collect)
-
-    @offers(SumArguments)
-    def reduce_sum(self, sum: SumArguments) -> Ways:
-        x = self._wrap(sum.x)
-        options: dict[str, Any] = {} if len(sum.axes) == x.ndim else {"axis": sum.axes}
-        if sum.keepdims:
-            options["keepdims"] = True
-        yield Prepared(partial(x.sum, dtype=sum.to.dtype, **options), self._collect)
+        if reduce.kind == "sum":
+            options["dtype"] = reduce.to.dtype
+        yield Prepared(partial(getattr(x, reduce.kind), **options), self._collect)
 
     @offers(QuantizeArguments)
     def quantize(self, call: QuantizeArguments) -> Ways:
@@ -127,7 +115,7 @@ class NumPyPeer(Peer):
             scales = xp.abs(tiled).max((1, 3), keepdims=True) / matrix.half_range
             scales = xp.maximum(scales, np.float32(LEAST_SCALE))
             codes = tiled / scales
-            xp.clip(codes, *matrix.limits, out=codes)
+            xp.clip(codes, *code_limits(call.scheme), out=codes)
             if call.scheme.is_integer:
                 xp.rint(codes, out=codes)
             return matrix.packed(codes.astype(code_type)), scales
@@ -189,7 +177,7 @@ class NumPyPeer(Peer):
 
         yield Prepared(without_branches, self._collect)
 
-    @offers(PoolArguments)
+    @offers(PoolArguments, *PoolArguments.operators, "sum_pool")
     def pool(self, pool: PoolArguments) -> Ways:
         # NumPy has no pooling of its own, so it is not to blame for what these slices accept.
         is_hollow = not all(axis.counts(with_padding=False).all() for axis in pool.axes)
@@ -199,19 +187,18 @@ class NumPyPeer(Peer):
             format = format_of(x.dtype)
             least = -np.inf if format.kind == "float" else format.lowest
             yield Prepared(partial(self._fold, pool, x, "max", least), self._collect)
+        elif pool.kind == "sum":
+            yield Prepared(self._summing(pool, x), self._collect)
         else:
             # The slices are summed in float64, which is not exact for wider integers.
             lacks(wide_integers=pool.is_integer_mean and pool.x.itemsize > 2)
             divisors = self._wrap(pool.divisors().astype(_sum_type(pool)))
             yield Prepared(partial(self._average, pool, x, divisors), self._collect)
 
-    @offers(SumPoolArguments)
-    def sum_pool(self, pool: SumPoolArguments) -> Ways:
-        x, result, cells = self._wrap(pool.x), pool.result_type, math.prod(pool.each("size"))
+    def _summing(self, pool: PoolArguments, x: Any) -> Callable[[], Any]:
+        result, cells = pool.to.dtype, math.prod(pool.each("size"))
         is_float = format_of(x.dtype).kind == "float"
-        is_hollow = not all(axis.counts(with_padding=False).all() for axis in pool.axes)
-        is_wide = not is_float and (x.itemsize == 8 or result.kind not in "iu")
-        lacks(empty_windows=is_hollow, wide_integers=is_wide)
+        lacks(wide_integers=not is_float and (x.itemsize == 8 or result.kind not in "iu"))
         total: Any = np.float64 if 8 in (x.itemsize, result.itemsize) else np.float32
         if not is_float:
             total = np.int32 if x.itemsize <= 2 and cells < 2**15 else np.int64
@@ -223,7 +210,7 @@ class NumPyPeer(Peer):
                 y = self.xp.clip(y, max(inner.min, outer.min), min(inner.max, outer.max))
             return y.astype(result, copy=False)
 
-        yield Prepared(run, self._collect)
+        return run
 
     def _fold(self, pool: PoolArguments, x: Any, reduction: str, padding: float) -> Any:
         """Combines shifted slices one axis at a time, which beats `sliding_window_view`."""
@@ -264,50 +251,33 @@ class NumPyPeer(Peer):
         names = {"nearest_even": "rint", "toward_zero": "trunc", "up": "ceil", "down": "floor"}
         return getattr(self.xp, names[pool.rounding])(y)
 
-    @offers(NormalArguments)
-    def normal(self, normal: NormalArguments) -> Ways:
-        generator = self.xp.random.default_rng(normal.seed)
-        mean, std = map(self._wrap, normal.parameters)
-        out = self.xp.empty(normal.shape, mean.dtype)
-        standard = partial(generator.standard_normal, dtype=out.dtype, out=out)
+    @offers(DrawArguments, "normal", "uniform")
+    def shifted_and_scaled(self, draw: DrawArguments) -> Ways:
+        xp, generator = self.xp, self.xp.random.default_rng(draw.seed)
+        first, second = map(self._wrap, draw.parameters)
+        is_normal, out = draw.operator == "normal", xp.empty(draw.shape, first.dtype)
+        unit = generator.standard_normal if is_normal else generator.random
+        standard = partial(unit, dtype=out.dtype, out=out)
 
         def scaled() -> Any:
-            return self.xp.add(self.xp.multiply(standard(), std, out=out), mean, out=out)
+            xp.multiply(standard(), second if is_normal else second - first, out=out)
+            return xp.add(out, first, out=out)
 
-        if out.itemsize == 8 and hasattr(generator, "normal"):
-            yield Prepared(partial(generator.normal, mean, std, normal.shape), self._collect)
-        yield Prepared(standard if normal.is_standard else scaled, self._collect)
+        if not is_normal or (out.itemsize == 8 and hasattr(generator, "normal")):
+            direct = getattr(generator, draw.operator)
+            yield Prepared(partial(direct, first, second, draw.shape), self._collect)
+        yield Prepared(standard if draw.is_standard else scaled, self._collect)
 
-    @offers(PoissonArguments)
-    def poisson(self, poisson: PoissonArguments) -> Ways:
-        lacks(dtype=poisson.to.name != "int64")
-        generator = self.xp.random.default_rng(poisson.seed)
-        rate = self._wrap(poisson.parameters[0].astype(np.float64))
-        yield Prepared(partial(generator.poisson, rate, poisson.shape), self._collect)
+    @offers(DrawArguments, "poisson", "binomial")
+    def counts(self, draw: DrawArguments) -> Ways:
+        *trials, last = draw.parameters
+        lacks(dtype=draw.to.name != "int64", nan=any(np.isnan(n).any() for n in trials))
+        given = map(self._wrap, (*(n.astype(np.int64) for n in trials), last.astype(np.float64)))
+        sampler = getattr(self.xp.random.default_rng(draw.seed), draw.operator)
+        yield Prepared(partial(sampler, *given, draw.shape), self._collect)
 
-    @offers(BinomialArguments)
-    def binomial(self, binomial: BinomialArguments) -> Ways:
-        n, p = binomial.parameters
-        lacks(dtype=binomial.to.name != "int64", nan=np.isnan(n).any())
-        generator = self.xp.random.default_rng(binomial.seed)
-        given = self._wrap(n.astype(np.int64)), self._wrap(p.astype(np.float64))
-        yield Prepared(partial(generator.binomial, *given, binomial.shape), self._collect)
-
-    @offers(UniformArguments)
-    def uniform(self, uniform: UniformArguments) -> Ways:
-        generator = self.xp.random.default_rng(uniform.seed)
-        low, high = map(self._wrap, uniform.parameters)
-        out = self.xp.empty(uniform.shape, low.dtype)
-        standard = partial(generator.random, dtype=out.dtype, out=out)
-
-        def scaled() -> Any:
-            return self.xp.add(self.xp.multiply(standard(), high - low, out=out), low, out=out)
-
-        yield Prepared(partial(generator.uniform, low, high, uniform.shape), self._collect)
-        yield Prepared(standard if uniform.is_standard else scaled, self._collect)
-
-    @offers(GammaArguments)
-    def gamma(self, gamma: GammaArguments) -> Ways:
+    @offers(DrawArguments, "gamma")
+    def gamma(self, gamma: DrawArguments) -> Ways:
         generator = self.xp.random.default_rng(gamma.seed)
         shape, scale = map(self._wrap, gamma.parameters)
         yield Prepared(partial(generator.gamma, shape, scale, gamma.shape), self._collect)

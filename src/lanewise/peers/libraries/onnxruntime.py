@@ -18,17 +18,16 @@ from lanewise.peers.arguments import (
     EPSILON,
     CastArguments,
     DequantizeArguments,
-    ExtremumArguments,
     PoolArguments,
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
+    ReduceArguments,
     matrix_block,
 )
 from lanewise.peers.base import Array, NotCovered, Prepared, Result
-from lanewise.peers.libraries.tiled import LEAST_SCALE, TiledMatrix
 from lanewise.peers.library import Peer, Ways, lacks, offers, then
-from lanewise.peers.quantizers import as_stored
+from lanewise.peers.quantizers import LEAST_SCALE, TiledMatrix, as_stored
 from lanewise.schemes import Scheme
 
 _OPSETS = {"": 22, "com.microsoft": 1}
@@ -100,10 +99,10 @@ class OnnxRuntimePeer(Peer):
         options = {"saturate": int(cast.saturate)} if is_float8 else {}
         yield self._bind(chain.add("Cast", to=_element_type(cast.to.dtype), **options))
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
+    @offers(ReduceArguments)
+    def reduce(self, reduce: ReduceArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
-        operator, axes = f"Reduce{reduce.extreme.title()}", np.array(reduce.axes, np.int64)
+        operator, axes = f"Reduce{reduce.kind.title()}", np.array(reduce.axes, np.int64)
         options = {"keepdims": int(reduce.keepdims), "noop_with_empty_axes": 1}
         yield self._bind(Chain(reduce.x).add(operator, axes, **options))
 

@@ -14,16 +14,12 @@ import numpy as np
 from lanewise.formats import format_of
 from lanewise.peers import Choice
 from lanewise.peers.arguments import (
-    BinomialArguments,
     CastArguments,
-    ExtremumArguments,
-    GammaArguments,
-    PoissonArguments,
+    DrawArguments,
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
-    UniformArguments,
-    as_row_of_image,
+    ReduceArguments,
 )
 from lanewise.peers.base import Array, Prepared
 from lanewise.peers.library import Peer, Ways, hold_onednn, hold_xla, lacks, offers, then
@@ -66,11 +62,11 @@ class TensorFlowPeer(Peer):
         else:
             yield Prepared(partial(ops.Cast, x=x, DstT=dtype, Truncate=cast.truncate), _array)
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
+    @offers(ReduceArguments)
+    def reduce(self, reduce: ReduceArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
         names = {"max": "Any", "min": "All"} if reduce.x.dtype == bool else {}
-        operator = getattr(ops, names.get(reduce.extreme, reduce.extreme.title()))
+        operator = getattr(ops, names.get(reduce.kind, reduce.kind.title()))
         x, axes = _tensor(reduce.x), tf.constant(reduce.axes, tf.int32)
         yield Prepared(partial(operator, input=x, axis=axes, keep_dims=reduce.keepdims), _array)
 
@@ -104,7 +100,7 @@ class TensorFlowPeer(Peer):
     def pool(self, pool: PoolArguments) -> Ways:
         lacks(dilation=pool.is_dilated, integers=pool.is_integer_mean, mean=not pool.mean)
         if len(pool.axes) == 1:
-            yield from as_row_of_image(pool, self.pool)
+            yield from pool.as_row_of_image(self.pool)
             return
         x = _tensor(pool.x)
         window = {
@@ -125,8 +121,8 @@ class TensorFlowPeer(Peer):
             pooled = partial(_root_mean_square, operator) if pool.kind == "l2" else operator
             yield Prepared(partial(pooled, x), _array)
 
-    @offers(PoissonArguments)
-    def poisson(self, poisson: PoissonArguments) -> Ways:
+    @offers(DrawArguments, "poisson")
+    def poisson(self, poisson: DrawArguments) -> Ways:
         tf.random.set_seed(None)  # forgets the kernels of earlier calls, with their counters
         run = partial(
             ops.RandomPoissonV2,
@@ -137,28 +133,18 @@ class TensorFlowPeer(Peer):
         )
         yield Prepared(run, _array)
 
-    @offers(BinomialArguments)
-    def binomial(self, binomial: BinomialArguments) -> Ways:
-        """It takes n in p's type."""
-        n, p = binomial.parameters
-        lacks(dtype=n.dtype == np.int32)
-        given = binomial.shape, _seed_pair(binomial.seed), _tensor(n.astype(p.dtype)), _tensor(p)
-        yield Prepared(partial(tf.random.stateless_binomial, *given, binomial.to.name), _array)
-
-    @offers(UniformArguments)
-    def uniform(self, uniform: UniformArguments) -> Ways:
-        given = uniform.shape, _seed_pair(uniform.seed), *map(_tensor, uniform.parameters)
-        yield Prepared(partial(tf.random.stateless_uniform, *given, uniform.to.name), _array)
-
-    @offers(GammaArguments)
-    def gamma(self, gamma: GammaArguments) -> Ways:
-        shape, scale = map(_tensor, np.broadcast_arrays(*gamma.parameters))
-        given = gamma.shape, _seed_pair(gamma.seed), shape, 1 / scale, gamma.to.name
-        yield Prepared(partial(tf.random.stateless_gamma, *given), _array)
-
-
-def _seed_pair(seed: int) -> Any:
-    return tf.constant(divmod(seed, 2**32), tf.int64)
+    @offers(DrawArguments, "binomial", "uniform", "gamma")
+    def stateless(self, draw: DrawArguments) -> Ways:
+        first, second = draw.parameters
+        if draw.operator == "binomial":  # It takes n in p's type.
+            lacks(dtype=first.dtype == np.int32)
+            first = first.astype(second.dtype)
+        if draw.operator == "gamma":  # It takes a rate in place of the scale.
+            with np.errstate(all="ignore"):
+                first, second = np.broadcast_arrays(first, 1 / second)
+        sampler = getattr(tf.random, f"stateless_{draw.operator}")
+        given = tf.constant(divmod(draw.seed, 2**32), tf.int64), _tensor(first), _tensor(second)
+        yield Prepared(partial(sampler, draw.shape, *given, draw.to.name), _array)
 
 
 def _tensor(array: Array) -> Any:

@@ -16,28 +16,22 @@ from torch.nn import functional
 from lanewise.peers import Choice, pipelines
 from lanewise.peers.arguments import (
     EPSILON,
-    BinomialArguments,
     CastArguments,
     DequantizeArguments,
-    ExtremumArguments,
-    GammaArguments,
-    NormalArguments,
-    PoissonArguments,
+    DrawArguments,
     PoolArguments,
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
-    SumArguments,
-    SumPoolArguments,
-    UniformArguments,
+    ReduceArguments,
 )
 from lanewise.peers.arrays import KINDS, from_torch, library_type, to_torch
 from lanewise.peers.base import Array, Call, Prepared
 from lanewise.peers.everyday import EVERYDAY
-from lanewise.peers.libraries.tiled import LEAST_SCALE, TiledMatrix
 from lanewise.peers.library import Peer, Ways, hold_onednn, lacks, offers, then
 from lanewise.peers.loading import fused_function
-from lanewise.peers.quantizers import as_stored
+from lanewise.peers.quantizers import LEAST_SCALE, TiledMatrix, as_stored
+from lanewise.reference.quantization import code_limits
 
 _collect = KINDS["torch"].collect
 
@@ -145,17 +139,17 @@ class PyTorchPeer(OnPyTorch):
         yield Prepared(partial(x.to, dtype, copy=True), _collect)
         yield Prepared(partial(torch.empty_like(x, dtype=dtype).copy_, x), _collect)
 
-    @offers(ExtremumArguments)
-    def reduce(self, reduce: ExtremumArguments) -> Ways:
+    @offers(ReduceArguments)
+    def reduce(self, reduce: ReduceArguments) -> Ways:
         x = self._wrap(reduce.x)
         lacks(initial=reduce.initial is not None, axis=x.ndim and not reduce.axes)
-        run = partial(getattr(torch, f"a{reduce.extreme}"), x, reduce.axes, reduce.keepdims)
+        run = partial(getattr(torch, f"a{reduce.kind}"), x, reduce.axes, reduce.keepdims)
         yield Prepared(run, _collect)
         if len(reduce.axes) == x.ndim and not reduce.keepdims:
-            yield Prepared(getattr(x, reduce.extreme), _collect)
+            yield Prepared(getattr(x, reduce.kind), _collect)
 
-    @offers(SumArguments)
-    def reduce_sum(self, sum: SumArguments) -> Ways:
+    @offers(ReduceArguments, "reduce_sum")
+    def reduce_sum(self, sum: ReduceArguments) -> Ways:
         x = self._wrap(sum.x)
         lacks(axis=x.ndim and not sum.axes)
         # It has no sum into uint64, but one into int64 has the same bits.
@@ -191,7 +185,7 @@ class PyTorchPeer(OnPyTorch):
         way = Prepared(run if bounds == [None, None] else lambda: run().clamp_(*bounds), _collect)
         yield then(way, lambda y: np.moveaxis(y, 1, channels).reshape(prelu.x.shape))
 
-    @offers(PoolArguments, SumPoolArguments)
+    @offers(PoolArguments, *PoolArguments.operators, "sum_pool")
     def pool(self, pool: PoolArguments) -> Ways:
         lacks(
             uneven_padding=pool.each("before") != pool.each("after"),
@@ -199,59 +193,40 @@ class PyTorchPeer(OnPyTorch):
         )
         channels = -1 if pool.channels_last else 1
         x = self._wrap(np.ascontiguousarray(pool.x)).movedim(channels, 1)
-        runs = _quantized_means(pool, x) if pool.is_integer_mean else _poolings(pool, x)
-        if pool.output_size is not None:
-            runs = _adaptive(pool, x)
-        for run in runs:
+        for run in _poolings(pool, x):
             yield then(Prepared(run, _collect_stored), lambda y: np.moveaxis(y, 1, channels))
 
-    @offers(NormalArguments)
-    def normal(self, normal: NormalArguments) -> Ways:
-        generator = torch.Generator(self.device).manual_seed(normal.seed)
-        mean, std = map(self._wrap, normal.parameters)
-        out = torch.empty(normal.shape, dtype=mean.dtype, device=self.device)
-        if mean.numel() == std.numel() == 1:
-            yield Prepared(
-                partial(out.normal_, mean.item(), std.item(), generator=generator), _collect
-            )
-            return
-        means, stds = mean.expand(normal.shape), std.expand(normal.shape)
-        yield Prepared(partial(torch.normal, means, stds, generator=generator), _collect)
-        yield Prepared(lambda: out.normal_(generator=generator).mul_(std).add_(mean), _collect)
+    @offers(DrawArguments, "normal", "uniform")
+    def shifted_and_scaled(self, draw: DrawArguments) -> Ways:
+        generator = torch.Generator(self.device).manual_seed(draw.seed)
+        first, second = map(self._wrap, draw.parameters)
+        out = torch.empty(draw.shape, dtype=first.dtype, device=self.device)
+        fill = partial(getattr(out, f"{draw.operator}_"), generator=generator)
+        if first.numel() == second.numel() == 1:
+            yield Prepared(partial(fill, first.item(), second.item()), _collect)
+        elif draw.operator == "normal":
+            means, stds = first.expand(draw.shape), second.expand(draw.shape)
+            yield Prepared(partial(torch.normal, means, stds, generator=generator), _collect)
+            yield Prepared(lambda: fill().mul_(second).add_(first), _collect)
+        else:
+            torch.manual_seed(draw.seed)
+            law = torch.distributions.Uniform(first, second, validate_args=draw.is_invalid)
+            yield Prepared(partial(law.sample, draw.samples), _collect)
+            yield Prepared(lambda: fill().mul_(second - first).add_(first), _collect)
 
-    @offers(PoissonArguments)
-    def poisson(self, poisson: PoissonArguments) -> Ways:
-        lacks(dtype=poisson.to.name not in ("int64", poisson.parameters[0].dtype.name))
-        generator = torch.Generator(self.device).manual_seed(poisson.seed)
-        rate = self._wrap(poisson.parameters[0]).expand(poisson.shape)
-        yield Prepared(partial(torch.poisson, rate, generator), _collect)
+    @offers(DrawArguments, "poisson", "binomial")
+    def counts(self, draw: DrawArguments) -> Ways:
+        generator = torch.Generator(self.device).manual_seed(draw.seed)
+        given = [self._wrap(x).expand(draw.shape) for x in draw.parameters]
+        if draw.operator == "poisson":
+            lacks(dtype=draw.to.name not in ("int64", draw.parameters[0].dtype.name))
+        else:  # It takes n as a float of p's type.
+            lacks(dtype=not given[0].is_floating_point() and given[1].dtype != torch.float64)
+            given[0] = given[0].to(given[1].dtype)
+        yield Prepared(partial(getattr(torch, draw.operator), *given, generator), _collect)
 
-    @offers(BinomialArguments)
-    def binomial(self, binomial: BinomialArguments) -> Ways:
-        """It takes n as a float of p's type."""
-        generator = torch.Generator(self.device).manual_seed(binomial.seed)
-        n, p = (self._wrap(x).expand(binomial.shape) for x in binomial.parameters)
-        lacks(dtype=not n.is_floating_point() and p.dtype != torch.float64)
-        yield Prepared(partial(torch.binomial, n.to(p.dtype), p, generator), _collect)
-
-    @offers(UniformArguments)
-    def uniform(self, uniform: UniformArguments) -> Ways:
-        generator = torch.Generator(self.device).manual_seed(uniform.seed)
-        low, high = map(self._wrap, uniform.parameters)
-        out = torch.empty(uniform.shape, dtype=low.dtype, device=self.device)
-        if low.numel() == high.numel() == 1:
-            draw = partial(out.uniform_, low.item(), high.item(), generator=generator)
-            yield Prepared(draw, _collect)
-            return
-        torch.manual_seed(uniform.seed)
-        law = torch.distributions.Uniform(low, high, validate_args=uniform.is_invalid)
-        yield Prepared(partial(law.sample, uniform.samples), _collect)
-        yield Prepared(
-            lambda: out.uniform_(generator=generator).mul_(high - low).add_(low), _collect
-        )
-
-    @offers(GammaArguments)
-    def gamma(self, gamma: GammaArguments) -> Ways:
+    @offers(DrawArguments, "gamma")
+    def gamma(self, gamma: DrawArguments) -> Ways:
         torch.manual_seed(gamma.seed)
         shape, scale = map(self._wrap, gamma.parameters)
         law = torch.distributions.Gamma(shape, 1 / scale, validate_args=gamma.is_invalid)
@@ -262,7 +237,8 @@ class PyTorchPeer(OnPyTorch):
         lacks(given_scales=call.scales is not None)
         matrix, x = TiledMatrix.of(call.scheme, call.x.shape), self._wrap(call.x)
         code_type = library_type("torch", matrix.code_type)
-        limits, half_range, is_integer = matrix.limits, matrix.half_range, call.scheme.is_integer
+        limits, half_range = code_limits(call.scheme), matrix.half_range
+        is_integer = call.scheme.is_integer
 
         def quantize(x: Any) -> Any:
             tiled = x.reshape(matrix.tiled).float()
@@ -317,16 +293,24 @@ def _average(pool: PoolArguments) -> Callable[[Any], Any]:
 
 def _poolings(pool: PoolArguments, x: Any) -> Iterator[Callable[[], Any]]:
     space = tuple(range(2, x.ndim))
-    if pool.kind == "max":
+    if pool.output_size is not None:
+        lacks(output_size=pool.kind not in ("max", "avg"), integers=not x.is_floating_point())
+        options = {"return_indices": pool.return_indices} if pool.kind == "max" else {}
+        adaptive = getattr(functional, f"adaptive_{pool.kind}_pool{len(space)}d")
+        yield partial(adaptive, x, pool.output_size, **options)
+    elif pool.is_integer_mean:
+        lacks(integers=pool.kind != "avg" or x.element_size() != 1)
+        lacks(rounding=not pool.may_round_to_even)
+        yield partial(_average(pool), _quantized(x, pool.zero_point))
+    elif pool.kind == "max":
         options = {"dilation": pool.each("dilation"), "return_indices": pool.return_indices}
-        yield partial(_operator("max", pool, padding=pool.each("before"), **options), x)
+        greatest = _operator("max", pool, padding=pool.each("before"), **options)
+        yield partial(greatest, x)
         if pool.is_global and not pool.return_indices:
             yield partial(x.amax, space, True)
         elif x.dtype in (torch.int8, torch.uint8) and not pool.return_indices:
             # Its quantized kernel keeps no indices, so it is the faster one.
-            yield partial(
-                _operator("max", pool, padding=pool.each("before"), **options), _quantized(x)
-            )
+            yield partial(greatest, _quantized(x))
     elif pool.kind == "sum":
         lacks(dtype=pool.dtype is not None, one_axis=len(space) == 1, bool=x.dtype == torch.bool)
         yield partial(_operator("avg", pool, padding=pool.each("before"), divisor_override=1), x)
@@ -343,20 +327,8 @@ def _poolings(pool: PoolArguments, x: Any) -> Iterator[Callable[[], Any]]:
         yield partial(_operator("lp", pool), x, **options)
 
 
-def _adaptive(pool: PoolArguments, x: Any) -> Iterator[Callable[[], Any]]:
-    lacks(output_size=pool.kind not in ("max", "avg"), integers=not x.is_floating_point())
-    options = {"return_indices": pool.return_indices} if pool.kind == "max" else {}
-    operator = getattr(functional, f"adaptive_{pool.kind}_pool{len(pool.axes)}d")
-    yield partial(operator, x, pool.output_size, **options)
-
-
 def _root_mean_square(average: Callable[[Any], Any], x: Any) -> Any:
     return average(x * x).sqrt_()
-
-
-def _quantized_means(pool: PoolArguments, x: Any) -> Iterator[Callable[[], Any]]:
-    lacks(integers=pool.kind != "avg" or x.element_size() != 1, rounding=not pool.may_round_to_even)
-    yield partial(_average(pool), _quantized(x, pool.zero_point))
 
 
 def _quantized(x: Any, zero_point: int = 0) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lanewise.formats import Format
-from lanewise.peers.base import LEADING, Array, ArraySignature, Call, ShapePattern
+from lanewise.peers.base import LEADING, Array, ArraySignature, Call, ShapePattern, as_tuple
 from lanewise.reference import cast
 from lanewise.testing.definition import values
 from lanewise.testing.definition.expected import Mask, widen
@@ -85,7 +85,7 @@ class InputSpace:
 
     def typed(self, arguments: Any, format: Format) -> Arrays:
         """A user's arguments, by name and in their types. None leaves out an optional one."""
-        arguments = arguments if isinstance(arguments, tuple) else (arguments,)
+        arguments = as_tuple(arguments)
         return {
             name: np.array(values.make(value, self.formats.get(name, format)), order="C")
             for name, value in zip(self.signature.shapes, arguments, strict=False)

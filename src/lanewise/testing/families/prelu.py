@@ -195,7 +195,7 @@ def _along(rows: Array, axis: Any) -> Array:
 
 
 def _computing(formula: Callable[[Array, Array], Array], call: Call) -> Expected:
-    prelu = PreluArguments.of(call)
+    prelu = PreluArguments(call)
     y = formula(widen(prelu.x), widen(prelu.slope))
     y = y if prelu.low is None else np.where(y < prelu.low, widen(prelu.low), y)
     y = y if prelu.high is None else np.where(y > prelu.high, widen(prelu.high), y)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.peers.base import Call, Implementation, NotAnArray, NotCovered, WroteOutside
+from lanewise.peers.base import Call, Implementation, NotAnArray, NotCovered, WroteOutside, as_tuple
 from lanewise.peers.c_abi import Symbol
 from lanewise.peers.emulated import Emulated
 from lanewise.peers.function import UserFunction
@@ -161,7 +161,7 @@ def _run(
 
 
 def _outputs(result: Any, outs: list[Guarded]) -> Outputs:
-    returned = result if isinstance(result, tuple) else (result,)
+    returned = as_tuple(result)
     return tuple(map(Guarded.read, outs) if outs else map(_detach, returned))
 
 

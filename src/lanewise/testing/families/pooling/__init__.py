@@ -13,7 +13,7 @@ import numpy as np
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS, format_of
 from lanewise.ops.pooling import ArmQ
-from lanewise.peers.base import Array, Call
+from lanewise.peers.base import Array, Call, as_tuple
 from lanewise.testing.definition import values
 from lanewise.testing.definition.benchmark import Benchmark
 from lanewise.testing.definition.cases import (
@@ -178,7 +178,7 @@ class PoolDefinition(DeclaredDefinition):
         x = call.arrays[0]
         if self.name == "max_pool" or x.dtype.kind in "iub":
             result = getattr(reference, self.name)(x, **call.options)
-            return Expected(result if isinstance(result, tuple) else (result,))
+            return Expected(as_tuple(result))
         estimate = getattr(reference, f"{self.name}_exact")(x, **call.options)
         slack = estimate.slack
         if not audience.exact:

@@ -12,12 +12,7 @@ from numpy.random import Generator
 
 from lanewise import reference
 from lanewise.formats import format_of
-from lanewise.peers.arguments import (
-    DequantizeArguments,
-    from_parts,
-    parts_of,
-    scheme_in,
-)
+from lanewise.peers.arguments import DequantizeArguments, from_parts, parts_of, scheme_in
 from lanewise.peers.base import Array, Call
 from lanewise.schemes import GGUF_SCHEMES, SCHEMES, GgufScheme, Scheme
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
@@ -201,7 +196,7 @@ class DequantizeBenchmark(_SchemeBenchmark):
         return Call("dequantize", band.repeat(parts), options)
 
     def answer(self, call: Call) -> Answer:
-        given = DequantizeArguments.of(call)
+        given = DequantizeArguments(call)
         band = _Band(given.q.scheme, given.q.shape)
         first_rows = from_parts(band.cut(call.arrays), band.scheme, band.shape)
         decoded = reference.dequantize(first_rows, given.to)

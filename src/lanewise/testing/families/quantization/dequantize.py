@@ -111,7 +111,7 @@ class DequantizeDefinition(Definition):
         yield from gguf.dequantize_cases(sweep)
 
     def expect(self, call: Call, audience: Audience) -> Expected:
-        given = DequantizeArguments.of(call)
+        given = DequantizeArguments(call)
         return Expected((reference.dequantize(given.q, given.to),))
 
     def models(self, expect: Expect) -> Iterator[Model]:
@@ -127,7 +127,7 @@ class DequantizeDefinition(Definition):
         return call.options["scheme"], call.options.get("dtype")
 
     def crop(self, call: Call, axis: int, kept: slice) -> Call:
-        q = DequantizeArguments.of(call).q
+        q = DequantizeArguments(call).q
         codes, *others = call.arrays
         if isinstance(q.scheme, GgufScheme):
             cuts_a_block = axis == codes.ndim - 1 and (
@@ -197,7 +197,7 @@ def _misreading(expect: Expect, mistake: Mistake, call: Call) -> Expected | None
 
 
 def _computing(formula: Formula, call: Call) -> Expected | None:
-    given = DequantizeArguments.of(call)
+    given = DequantizeArguments(call)
     if isinstance(given.q.scheme, GgufScheme):
         return None
     numbers = Numbers.of(call.arrays, given.q.scheme, given.q.shape)

@@ -100,7 +100,7 @@ class QuantizeDefinition(Definition):
         yield from gguf.quantize_cases(sweep)
 
     def expect(self, call: Call, audience: Audience) -> Expected:
-        arguments = QuantizeArguments.of(call)
+        arguments = QuantizeArguments(call)
         parts = parts_of(reference.quantize(arguments.x, arguments.scheme, **arguments.given))
         if not arguments.search and not isinstance(arguments.scheme, GgufScheme):
             return ExpectedQuantized(parts, arguments, audience.exact)
@@ -148,7 +148,7 @@ class QuantizeDefinition(Definition):
         return bool(call.arrays[0].shape[-1] >= 3)
 
     def crop(self, call: Call, axis: int, kept: slice) -> Call:
-        given = QuantizeArguments.of(call)
+        given = QuantizeArguments(call)
         x, *per_block = call.arrays
         if given.search or isinstance(given.scheme, GgufScheme):
             # A search is judged by whole rows.
