@@ -11,7 +11,7 @@ from lanewise.bench.catalogue import benchmark_of
 from lanewise.bench.workload import Workload
 from lanewise.testing.definition.benchmark import Row
 from lanewise.testing.families import DEFINITIONS
-from lanewise.testing.families.sampling.benchmark import MeanRange
+from lanewise.testing.families.sampling import MeanRange
 
 
 def select(operators, **how):

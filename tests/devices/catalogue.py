@@ -14,7 +14,7 @@ from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS
 from lanewise.ops.registry import declare
 from lanewise.schemes import SCHEMES
-from lanewise.testing.families.summation import cancelling
+from lanewise.testing.families.reduce import cancelling
 
 
 class Case(NamedTuple):

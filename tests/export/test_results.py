@@ -15,7 +15,7 @@ from ops.judge import DEFAULT_TARGET, assert_same, results
 import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS
-from lanewise.testing.families.summation import cancelling
+from lanewise.testing.families.reduce import cancelling
 
 EMULATED = ["neon"] if HOST == "x86_64" else ["sse4", "avx2"]
 LENGTHS = [0, 1, 2, 3, 7, 15, 16, 17, 31, 33, 63, 64, 65, 127, 129, 255, 257, 1023, 1025, 5003]

@@ -21,7 +21,7 @@ from lanewise.kernels.exact_sum import exact_sum
 from lanewise.kernels.reducer import SHORT_LENGTH, SUBTOTAL_LENGTH
 from lanewise.kernels.wrappers import Flagged, OnLoad, OnStore, Wrapper
 from lanewise.runtime.arrays import evaluate
-from lanewise.testing.families.summation import cancelling, near_tie
+from lanewise.testing.families.reduce import cancelling, near_tie
 
 REAL = [name for name, format in FORMATS.items() if format.kind != "complex"]
 FLOAT32 = FORMATS["float32"]

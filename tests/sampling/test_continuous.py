@@ -8,16 +8,15 @@ from poisson.probe import TARGETS, on
 import lanewise as lw
 from lanewise import reference
 from lanewise.peers.base import Call
-from lanewise.testing.families.sampling import laws
-from lanewise.testing.families.sampling.benchmark import any_draws
+from lanewise.testing.families.sampling import any_draws
 
 SHAPES = 10 ** np.random.default_rng(0).uniform([[-3], [-1]], [[15], [1]], (2, 20_001))
 
 
-def rejections(law, sample, *parameters):
-    call = Call(law.name, tuple(np.full(sample.shape, float(x)) for x in parameters), {})
+def rejections(operator, sample, *parameters):
+    call = Call(operator, tuple(np.full(sample.shape, float(x)) for x in parameters), {})
     call.options["dtype"] = sample.dtype
-    return list(any_draws(law, call).rejections(sample))
+    return list(any_draws(call).rejections(sample))
 
 
 @pytest.mark.parametrize("dtype", mostly_slow(["float64", "float32"], "float64"))
@@ -40,7 +39,7 @@ def test_the_tolerance_of_gamma_is_tight():
 
 @pytest.mark.parametrize("shape", mostly_slow([1e-3, 0.3, 1 - 2**-53, 1, 2.5, 40, 1e15], 1e-3, 1))
 def test_gamma_follows_its_distribution(shape):
-    assert not rejections(laws.GAMMA, lw.gamma(np.full(2**17, float(shape)), 3, seed=4), shape, 3)
+    assert not rejections("gamma", lw.gamma(np.full(2**17, float(shape)), 3, seed=4), shape, 3)
 
 
 @pytest.mark.slow
@@ -79,7 +78,7 @@ def test_uniform_never_reaches_high_and_gives_each_value_its_share(dtype):
     draws = lw.uniform(1, float(1 + 4 * step), samples=40_000, seed=1, dtype=dtype)
     assert np.bincount(((draws - 1) / step).astype(int)) == pytest.approx([10_000] * 4, abs=400)
     assert (lw.uniform(3, 3, samples=99, dtype=dtype) == 3).all()
-    assert not rejections(laws.UNIFORM, lw.uniform(samples=2**17, seed=1, dtype=dtype), 0, 1)
+    assert not rejections("uniform", lw.uniform(samples=2**17, seed=1, dtype=dtype), 0, 1)
 
 
 @pytest.mark.parametrize(

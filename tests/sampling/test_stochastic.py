@@ -15,9 +15,9 @@ from lanewise import reference
 from lanewise.export import export
 from lanewise.formats import FORMATS
 from lanewise.peers.base import Call
-from lanewise.testing.definition.boundaries import by_check
 from lanewise.testing.definition.cases import Audience
 from lanewise.testing.families import DEFINITIONS
+from lanewise.testing.families.cast import by_check
 
 REAL = [name for name, format in FORMATS.items() if format.kind not in ("bool", "complex")]
 MAIN = ["float32 bfloat16", "float32 float8_e4m3fn", "float64 int32", "int64 float32"]

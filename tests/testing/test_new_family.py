@@ -32,4 +32,4 @@ def test_outputs_may_differ_in_shape():
         "1.0 (0x3f800000) at [1, 0] of output 2",
         "2.0 (0x40000000)",
     )
-    assert Answer((codes, scales)).count_wrong(actual, is_lanewise=True) == 1
+    assert Answer.exactly((codes, scales)).count_wrong(actual, is_lanewise=True) == codes.size

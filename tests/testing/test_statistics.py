@@ -6,8 +6,7 @@ from testing.judging import assert_caught, judge
 
 from lanewise.formats import format_of
 from lanewise.testing.definition.cases import Audience, Sweep
-from lanewise.testing.families import DEFINITIONS
-from lanewise.testing.families.sampling import laws, statistics
+from lanewise.testing.families import DEFINITIONS, statistics
 from lanewise.testing.session import MOST_IMPLEMENTATIONS
 
 
@@ -25,9 +24,7 @@ def test_a_whole_run_stays_under_one_false_alarm_in_ten_thousand():
 
 def draws_of(name, sample, *parameters, seed=0):
     given = tuple(np.full(sample.shape, float(x)) for x in parameters)
-    return statistics.Draws(
-        (sample,), getattr(laws, name.upper()), given, format_of(sample.dtype), seed
-    )
+    return statistics.Draws((sample,), statistics.LAWS[name], given, format_of(sample.dtype), seed)
 
 
 @pytest.mark.parametrize(

@@ -100,11 +100,7 @@ class DeclaredBenchmark(Benchmark):
         return Answer.exactly(Choice(target="scalar").load()(call))
 
 
-FAMILY_BENCHMARKS: dict[str, Benchmark] = {
-    name: benchmark
-    for name, definition in DEFINITIONS.items()
-    if (benchmark := definition.benchmark()) is not None
-}
+FAMILY_BENCHMARKS = {name: each.benchmark() for name, each in DEFINITIONS.items()}
 
 
 def is_fused_row(operator: str) -> bool:

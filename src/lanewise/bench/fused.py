@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import product
 from typing import Any
@@ -16,12 +16,11 @@ from lanewise.formats import FORMATS
 from lanewise.kernels.ufuncs import ELEMENTARY
 from lanewise.ops.fusion.parameters import parameters_of, required_numbers
 from lanewise.peers import pipelines
-from lanewise.peers.base import Call
+from lanewise.peers.base import Array, Call
 from lanewise.peers.everyday import EVERYDAY, INPUTS
 from lanewise.peers.loading import fused_function
-from lanewise.reference import same_bits
 from lanewise.testing.definition.benchmark import CACHED, Answer, Benchmark, Row, Shape, draw
-from lanewise.testing.definition.expected import Expected, Outputs, widen
+from lanewise.testing.definition.expected import Mask, Outputs, Within, widen
 from lanewise.testing.fused import FusedDefinition, expected_of
 
 _FRAME, _UNCACHED = (2048, 2048), (2**24,)
@@ -43,64 +42,41 @@ _SHAPES_BY_RANK: dict[int, list[Shape]] = {
 }
 
 
-@dataclass(frozen=True)
-class _FusedAnswer(Answer):
-    """Lanewise must give the bits. A peer may have its own `exp`, and may fuse a multiply-add."""
-
-    expected: Expected
-    is_random: bool = False
-
+class _NoisyAnswer(Answer):
     def misfit(self, actual: Outputs) -> str | None:
         """Two draws of the same frame differ by noise alone, whose mean is near 0."""
-        if not self.is_random:
-            return None
-        difference = widen(actual[0]) - widen(self.arrays[0])
+        difference = widen(actual[0]) - widen(self.own.arrays[0])
         if abs(difference.mean()) > 6 * difference.std() / math.sqrt(difference.size):
             return f"its mean is off by {difference.mean():.3g}"
-        spread = actual[0].std() / self.arrays[0].std()
+        spread = actual[0].std() / self.own.arrays[0].std()
         return None if abs(spread - 1) < 6 / math.sqrt(difference.size) else "its spread is off"
 
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        if is_lanewise:
-            pairs = zip(actual, self.arrays, strict=True)
-            missed = self.expected.missed(tuple(got.reshape(want.shape) for got, want in pairs))
-            return int(np.count_nonzero(missed))
-        if self.is_random:
-            return 0
-        wrong = 0
-        for want, got in zip(self.arrays, actual, strict=True):
-            margin = 8 * np.spacing(np.abs(want)) if want.dtype.kind == "f" else want.dtype != bool
-            is_near = (np.abs(widen(got) - widen(want)) <= margin) | same_bits(want, got)
-            wrong += int(np.count_nonzero(~is_near))
-        return wrong
 
-
-@dataclass(frozen=True)
-class _RoughAnswer(_FusedAnswer):
+class _MostlyWithin(Within):
     """A peer may add in any order and use fast-math, and so cross a step now and then."""
 
-    def in_own_types(self, actual: Outputs) -> Outputs:
-        return tuple(x.astype(y.dtype) for x, y in zip(actual, self.arrays, strict=True))
+    def missed_in(self, number: int, got: Array) -> Mask:
+        missed = super().missed_in(number, got)
+        return np.asarray(missed & (np.count_nonzero(missed) > got.size // 1000))
 
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        if is_lanewise:
-            return super().count_wrong(actual, is_lanewise)
-        wrong = 0
-        for right, given in zip(self.arrays, actual, strict=True):
-            want, got = widen(right), widen(given)
-            size = np.fmax(np.abs(want), np.nanmean(np.abs(want)))
-            margin = 1 if right.dtype.kind in "iu" else 1e-3 * size
-            is_near = (np.abs(got - want) <= margin) | (np.isnan(got) & np.isnan(want))
-            missed = int(np.count_nonzero(~is_near))
-            wrong += missed if missed > want.size // 1000 else 0
-        return wrong
+
+def _rough_margin(want: Array) -> Any:
+    size = np.abs(widen(want))
+    return 1 if want.dtype.kind in "iu" else 1e-3 * np.fmax(size, np.nanmean(size))
 
 
 def _answer(call: Call) -> Answer:
-    expected = expected_of(fused_function(call.operator), call)
+    """Lanewise must give the bits. A peer may have its own `exp`, and may fuse a multiply-add."""
+    own = expected_of(fused_function(call.operator), call)
+    if call.operator == pipelines.CAMERA:
+        return _NoisyAnswer(own, Within(own.arrays, [np.inf]))
     if call.operator in (*EVERYDAY, *pipelines.ROW_FUNCTIONS):
-        return _RoughAnswer(expected.arrays, expected)
-    return _FusedAnswer(expected.arrays, expected, is_random=call.operator == pipelines.CAMERA)
+        rough = _MostlyWithin(own.arrays, list(map(_rough_margin, own.arrays)))
+        return Answer(own, rough, in_any_type=True)
+    margins = [
+        8 * np.spacing(abs(x)) if x.dtype.kind == "f" else x.dtype != bool for x in own.arrays
+    ]
+    return Answer(own, Within(own.arrays, margins))
 
 
 class PipelinesBenchmark(Benchmark):

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch._inductor.config
 from numpy.random import Generator
@@ -21,7 +20,6 @@ from lanewise.peers import Choice
 from lanewise.peers.base import Call, Implementation
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.cases import Audience
-from lanewise.testing.definition.expected import Expected, Outputs
 from lanewise.testing.problems import answer
 from lanewise.testing.problems.cases import StatedShape
 from lanewise.testing.problems.options import Precision
@@ -29,16 +27,6 @@ from lanewise.testing.problems.problem import Problem
 from lanewise.testing.problems.reference import Outline, Reference
 
 EAGER, COMPILED = "torch", "torch.compile"
-
-
-@dataclass(frozen=True)
-class _ProblemAnswer(Answer):
-    expected: Expected
-
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        shaped = (got.reshape(want.shape) for got, want in zip(actual, self.arrays, strict=True))
-        with np.errstate(all="ignore"):
-            return int(np.count_nonzero(self.expected.missed(tuple(shaped))))
 
 
 class ProblemBenchmark(Benchmark):
@@ -73,7 +61,7 @@ class ProblemBenchmark(Benchmark):
 
     def answer(self, call: Call) -> Answer:
         expected = self._definition.expect(call, Audience("user"))
-        return _ProblemAnswer(expected.arrays, expected)
+        return Answer(expected, expected)
 
     def traffic(self, call: Call, results: Sequence[tuple[Shape, Any]]) -> tuple[int, int]:
         """At real size the call holds a few rows of the batch, and the results two copies."""

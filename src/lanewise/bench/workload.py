@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.random import Generator
 from lanewise.peers.base import Array, Call, Result, as_tuple
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.cases import with_first
+from lanewise.testing.definition.expected import Outputs, bytes_of
 
 # The periods are prime, so that no tile, thread or stride of a kernel lines up with them.
 _PERIODS = (3, 61, 1021, 65521)
@@ -27,8 +29,8 @@ class Workload:
         self._period = _period(shape) if benchmark.is_periodic(row) else None
         self._call = self.drawn(np.random.default_rng(0))
         self._answer = self._answer_to(self._call)
-        self._results = [(array.shape, array.dtype) for array in self._answer.arrays]
-        if self._period is not None:
+        self._results = [(array.shape, array.dtype) for array in self._answer.own.arrays]
+        if self._answer.repeats:
             self._results = [((shape[0], *size[1:]), dtype) for size, dtype in self._results]
         self.items = max(math.prod(shape), *(math.prod(size) for size, _ in self._results))
         self.bytes_read, self.bytes_written = benchmark.traffic(self._call, self._results)
@@ -44,8 +46,10 @@ class Workload:
         return with_first(call, np.resize(call.arrays[0], self._shape)) if self._period else call
 
     def _answer_to(self, call: Call) -> Answer:
-        period = with_first(call, call.arrays[0][: self._period]) if self._period else call
-        return self.benchmark.answer(period)
+        if self._period is None:
+            return self.benchmark.answer(call)
+        period = with_first(call, call.arrays[0][: self._period])
+        return replace(self.benchmark.answer(period), repeats=True)
 
     def blank(self) -> Result:
         """Outputs whose bytes are poison."""
@@ -89,27 +93,37 @@ class Workload:
         """
         outputs = as_tuple(result)
         answer = self._answer if call is None else self._answer_to(call)
-        if not is_lanewise and len(outputs) == len(self._results):
-            outputs = answer.in_own_types(outputs)
+        if answer.in_any_type and not is_lanewise and len(outputs) == len(self._results):
+            outputs = tuple(
+                x.astype(y.dtype) for x, y in zip(outputs, answer.own.arrays, strict=True)
+            )
         found = [(output.shape, output.dtype) for output in outputs]
         if found != self._results:
             return f"gives {_describe(found)}, not {_describe(self._results)}"
         if misfit := answer.misfit(outputs):
             return misfit
-        outputs = tuple(map(np.atleast_1d, outputs))
-        periods = [outputs]
-        if self._period is not None:
-            periods = [
-                tuple(output[start : start + self._period] for output in outputs)
-                for start in range(0, len(outputs[0]), self._period)
-            ]
-        wrong = sum(answer.count_wrong(period, is_lanewise) for period in periods)
+        wrong, count, last = 0, 0, None
+        for period in _periods(outputs, answer):
+            if last != (last := bytes_of(period)):  # Most periods are like the one before.
+                count = answer.count_wrong(period, is_lanewise)
+            wrong += count
         total = sum(output.size for output in outputs)
         return f"{wrong:,} of {total:,} values differ" if wrong else None
 
 
 def _describe(results: list[tuple[Shape, np.dtype[Any]]]) -> str:
     return " and ".join(f"{dtype} {shape}" for shape, dtype in results)
+
+
+def _periods(outputs: Outputs, answer: Answer) -> Iterator[Outputs]:
+    """The parts that must each fit the answer. A short last one is filled up from the answer."""
+    if not answer.repeats:
+        yield outputs
+        return
+    period, length = len(answer.own.arrays[0]), len(outputs[0])
+    for start in range(0, length, period):
+        pairs = zip(outputs, answer.own.arrays, strict=True)
+        yield tuple(np.concatenate([x[start:][:period], y[length - start :]]) for x, y in pairs)
 
 
 def _period(shape: Shape) -> int | None:

@@ -373,16 +373,10 @@ class QuantizeArguments(Arguments):
         """After `x` come any given scales and zero points, or in a search the importance."""
         self.scheme, self.x = scheme_in(call.options), call.arrays[0]
         self.search = bool(call.options.get("search"))
-        others: list[Array | None] = [*call.arrays[1:], None, None]
-        self.scales, self.zero_points = (None, None) if self.search else others[:2]
-        self.importance = others[0] if self.search else None
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The keywords of `quantize` that do not have their defaults."""
-        named = {name: getattr(self, name) for name in ("scales", "zero_points", "importance")}
-        arrays = {name: array for name, array in named.items() if array is not None}
-        return arrays | {"search": True} if self.search else arrays
+        names = ["importance"] if self.search else ["scales", "zero_points"]
+        self.given: dict[str, Any] = dict(zip(names, call.arrays[1:], strict=False))
+        self.scales, self.zero_points = self.given.get("scales"), self.given.get("zero_points")
+        self.importance = self.given.get("importance")
 
     def variants(self, peer: Peer, method: Callable[[Self], Ways]) -> Iterator[Ways]:
         lacks(scheme=isinstance(self.scheme, GgufScheme) != peer.takes_gguf)

@@ -82,15 +82,14 @@ class QuantizerCall:
         return y.reshape(self.shape) if is_in_blocks else y
 
     def _for_quantize(self, quantize: QuantizeArguments) -> tuple[list[Any], dict[str, Any]]:
-        x, given = self._kind.wrap(quantize.x), quantize.given
-        named = {name: self._kind.wrap(given[name]) for name in given if name != "search"}
+        named = {name: self._kind.wrap(array) for name, array in quantize.given.items()}
         if quantize.search:
             named |= self._option("search", True)
         named |= self._option("scheme", quantize.scheme)
         if (out := self._call.out) is not None:
             parts = [self._kind.wrap(part) for part in as_tuple(out)]
             named["out"] = from_parts(parts, self.scheme, self.shape)
-        return [x], named
+        return [self._kind.wrap(quantize.x)], named
 
     def _for_dequantize(self) -> tuple[list[Any], dict[str, Any]]:
         parts = [self._kind.wrap(part) for part in parts_of(self._dequantize.q)]

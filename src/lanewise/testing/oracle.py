@@ -33,7 +33,7 @@ from lanewise.ops.registry import is_fused, operator_of
 from lanewise.peers.base import Array
 from lanewise.reference import fusion as rules
 from lanewise.runtime.arrays import evaluate
-from lanewise.testing.definition.expected import Expected, any_of
+from lanewise.testing.definition.expected import Expected, any_of, is_float
 
 _IS_GREATEST = {"maximum": True, "fmax": True, "minimum": False, "fmin": False}
 _POWERS = {2: np.square, 0.5: np.sqrt, -1: np.reciprocal}
@@ -89,7 +89,7 @@ class _RuledArray(np.ndarray[Any, Any]):
         return (self[index] for index in range(len(self)))
 
     def astype(self, dtype: Any, *given: Any, **named: Any) -> Any:
-        if _is_float(self) and np.dtype(dtype).kind in "iu":
+        if is_float(self) and np.dtype(dtype).kind in "iu":
             return _ruled(reference.cast(_plain(self), np.dtype(dtype).name).astype(dtype))
         return super().astype(dtype, *given, **named)
 
@@ -153,10 +153,6 @@ def _arrays_in(returned: Any) -> Iterator[Array]:
         yield np.asarray(returned)
 
 
-def _is_float(array: Array) -> bool:
-    return format_of(array.dtype).kind == "float"
-
-
 def _by_rule(
     ufunc: np.ufunc, method: str, operands: tuple[Any, ...], options: dict[str, Any]
 ) -> Array | None:
@@ -167,13 +163,13 @@ def _by_rule(
     else:
         has_rule = method == "__call__" and name in (*rules.ELEMENTARY, *_IS_GREATEST, "clip")
         options.pop("where", None)
-    if (name, method) == ("reciprocal", "__call__") and not _is_float(np.asarray(operands[0])):
+    if (name, method) == ("reciprocal", "__call__") and not is_float(np.asarray(operands[0])):
         return np.where(operands[0] == 0, 0, ufunc(operands[0], dtype=options.get("dtype")))
     if not has_rule:
         return None
     options.pop("out", None)
     usual = np.asarray(getattr(ufunc, method)(*operands, **options))
-    if not _is_float(usual):
+    if not is_float(usual):
         return None
     arrays = [np.asarray(operand).astype(usual.dtype) for operand in operands]
     if method == "reduce":
@@ -215,7 +211,7 @@ def _elementary(ufunc: np.ufunc, arrays: list[Array]) -> Array:
 
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """NumPy's formulas for vectors. Its own code drops the subclass, and may call BLAS."""
-    x = x if _is_float(x) else x.astype(np.float64)
+    x = x if is_float(x) else x.astype(np.float64)
     if ord in (None, "fro", "f") or (
         ord == 2 and np.size(range(x.ndim) if axis is None else axis) == 1
     ):

@@ -77,7 +77,7 @@ class CheckRequest:
         assumed: dict[str, Any] = {}
         if self.like is not None:
             for definition in self._candidates:
-                assumed.update(definition.library_defaults(self.like))
+                assumed.update(definition.library_defaults.get(self.like, {}))
         return assumed
 
     @property

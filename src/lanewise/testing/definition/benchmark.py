@@ -12,9 +12,8 @@ import numpy as np
 from numpy.random import Generator
 
 from lanewise.formats import Format, format_of
-from lanewise.peers.base import Array, Call, Result
-from lanewise.reference import same_bits
-from lanewise.testing.definition.expected import Outputs
+from lanewise.peers.base import Array, Call, Result, as_tuple
+from lanewise.testing.definition.expected import Expected, Outputs, Within, by_reference
 
 Shape = tuple[int, ...]
 
@@ -55,39 +54,33 @@ class Row:
 
 @dataclass(frozen=True)
 class Answer:
-    """Outputs that a result must equal. A subclass may accept more."""
+    """What the outputs of a row must be."""
 
-    arrays: Outputs
+    own: Expected
+    others: Expected
+    """The same for any contender but Lanewise, which is often held to a tighter bound."""
+    repeats: bool = False
+    """Whether it is of the first rows alone, which the rest of each output must repeat."""
+    in_any_type: bool = False
+    """Whether a peer may work in other types, so that its outputs are cast first."""
 
-    @classmethod
-    def exactly(cls, result: Result) -> Answer:
-        return cls(result if isinstance(result, tuple) else (np.asarray(result),))
-
-    def in_own_types(self, actual: Outputs) -> Outputs:
-        """A peer's outputs, cast to the answer's types if it may have worked in others."""
-        return actual
+    @staticmethod
+    def exactly(result: Result) -> Answer:
+        """Libraries differ on the sign of a zero, which is for `check` to report."""
+        arrays = tuple(map(np.asarray, as_tuple(result)))
+        return Answer(Expected(arrays), Within(arrays, [0] * len(arrays)))
 
     def misfit(self, actual: Outputs) -> str | None:
         """What is wrong with the result as a whole, such as the mean of random draws."""
         return None
 
     def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        """How many values are wrong in one period, which may end early along the first axis."""
-        wrong = 0
-        for whole, got in zip(self.arrays, actual, strict=True):
-            want = np.atleast_1d(whole)[: len(got)]
-            if got.tobytes() == want.tobytes():
-                continue
-            is_right = same_bits(want, got)
-            if not is_lanewise:
-                # Libraries differ on the sign of a zero, which is for `check` to report.
-                is_right = is_right | (want == got)
-            wrong += int(np.count_nonzero(~is_right))
-        return wrong
+        with np.errstate(all="ignore"):
+            return int(np.count_nonzero((self.own if is_lanewise else self.others).missed(actual)))
 
 
 class Benchmark(ABC):
-    """The benchmark of one operator. Only `rows` and `answer` have to be written."""
+    """The benchmark of one operator. Only `rows` has to be written."""
 
     caveat: str | None = None
     """A sentence for the report, if the outputs are not verified against a reference."""
@@ -108,9 +101,9 @@ class Benchmark(ABC):
     def rows(self, device: str) -> Iterable[Row]:
         """On "cuda" a row should move at least 128 MiB, so that it does not fit in L2."""
 
-    @abstractmethod
     def answer(self, call: Call) -> Answer:
         """The right answer. Raises `ValueError` or `TypeError` for a call that is not valid."""
+        return Answer.exactly(by_reference(call))
 
     def groups(self, row: Row) -> tuple[str, ...]:
         """The titles of the summary's lines that count this row.

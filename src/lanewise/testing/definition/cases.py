@@ -15,7 +15,7 @@ from lanewise.formats import Format
 from lanewise.ops.registry import OPERATORS
 from lanewise.peers.base import Array, Call
 from lanewise.testing.definition.benchmark import Benchmark
-from lanewise.testing.definition.expected import Expected, Mask, Outputs
+from lanewise.testing.definition.expected import Expected, Mask, Outputs, by_reference
 
 
 @dataclass(frozen=True)
@@ -222,8 +222,10 @@ class Definition(ABC):
     """Whether a failing case is cut down and made plainer before it is reported."""
     unjudged: str | None = None
     """Why no implementation can pass, if drawing the cases has shown that."""
-    position: int = 100
-    """Reports list operators by this number, and then by the name of their family's module."""
+    library_defaults: Mapping[str, Mapping[str, Any]] = {}
+    """The options that give each library's behaviour, where they differ from the defaults."""
+    timed: Callable[[str, Iterable[str]], Benchmark]
+    """The class of its rows in `lanewise bench`."""
 
     @abstractmethod
     def cases(self, sweep: Sweep) -> Iterable[Case]:
@@ -241,10 +243,6 @@ class Definition(ABC):
         """What else a kernel that flushes subnormals may give, besides `plain` and `flushed`."""
         return ()
 
-    def library_defaults(self, library: str) -> Mapping[str, Any]:
-        """The options that give a library's behaviour, where they differ from the defaults."""
-        return {}
-
     def exhaustive_options(self, fixed: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The options of each sweep over every float32. It is empty if there is no such sweep."""
         return []
@@ -257,9 +255,8 @@ class Definition(ABC):
         """`expect` for an input of consecutive float32 bit patterns, which may allow a shortcut."""
         return self.expect(call, audience)
 
-    def benchmark(self) -> Benchmark | None:
-        """Its rows in `lanewise bench`, if it has rows of its own."""
-        return None
+    def benchmark(self) -> Benchmark:
+        return self.timed(self.name, self.options)
 
     def exempt(self, point: str, call: Call) -> Mask | bool:
         """The outputs that may hold anything once `point` is waived."""
@@ -301,6 +298,9 @@ class DeclaredDefinition(Definition):
         self.options = tuple(dict.fromkeys([*declaration.options, *declaration.per_call]))
         self.required += tuple(option.name for option in options if option.required)
         self.flags = tuple(option.name for option in options if option.is_flag)
+
+    def expect(self, call: Call, audience: Audience) -> Expected:
+        return Expected(by_reference(call))
 
 
 def take(array: Array, axis: int, kept: slice) -> Array:

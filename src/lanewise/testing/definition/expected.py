@@ -1,16 +1,18 @@
-"""Right answers, and which elements of an output miss them."""
+"""Right answers, their tolerances, and which elements of an output miss them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lanewise.formats import format_of
-from lanewise.peers.base import Array
-from lanewise.reference import codes, same_bits
+from lanewise import reference
+from lanewise.formats import Format, format_of
+from lanewise.peers.base import Array, Call, as_tuple
+from lanewise.reference import cast, codes, same_bits
 
 Mask = NDArray[np.bool_]
 Outputs = tuple[Array, ...]
@@ -39,12 +41,16 @@ class Expected:
     def missed(self, actual: Outputs) -> Mask:
         """Where any output is wrong, as a mask with the shape of the first output."""
         missed = np.zeros(actual[0].shape, bool)
-        for want, got in zip(self.arrays, actual, strict=True):
-            if want.tobytes() != got.tobytes():
-                wrong = ~same_bits(want, got)
-                # An output of another shape, such as a block's scale, counts against every place.
-                missed |= wrong if wrong.shape == missed.shape else wrong.any()
+        for number, got in enumerate(actual):
+            wrong = self.missed_in(number, got)
+            # An output of another shape, such as a block's scale, counts against every place.
+            missed |= wrong if wrong.shape == missed.shape else wrong.any()
         return missed
+
+    def missed_in(self, number: int, got: Array) -> Mask:
+        """Where one of the outputs is wrong."""
+        want = self.arrays[number]
+        return np.zeros((), bool) if want.tobytes() == got.tobytes() else ~same_bits(want, got)
 
     def excuses_first(self, actual: Outputs) -> bool:
         """Whether the first of several outputs is within a tolerance of its own."""
@@ -93,8 +99,78 @@ class AnyOf(Expected):
         return np.asarray(np.all([choice.missed(actual) for choice in self.choices], axis=0))
 
 
+@dataclass(frozen=True)
+class Within(Expected):
+    """Each finite output may be off by its array's margin, and a zero may have either sign."""
+
+    margins: Sequence[Any]
+
+    def missed_in(self, number: int, got: Array) -> Mask:
+        want, margin = self.arrays[number], self.margins[number]
+        missed = super().missed_in(number, got)
+        if missed.any() and np.any(margin):
+            with np.errstate(all="ignore"):
+                is_near = np.isfinite(widen(want)) & (np.abs(widen(got) - widen(want)) <= margin)
+            missed = missed & ~is_near
+        return np.asarray(missed & (want != got)) if missed.any() else missed
+
+
+@dataclass(frozen=True)
+class Near(Expected):
+    """An output may be `ulps` last places from the rounded result, or `allowed` from `exact`.
+
+    Where `allowed` is infinite, anything passes. Where it is NaN, a NaN passes too.
+    """
+
+    exact: Array
+    ulps: int
+    allowed: Array
+
+    def missed(self, actual: Outputs) -> Mask:
+        got = widen(actual[0])
+        passes = (np.abs(got - self.exact) <= self.allowed) & (self.allowed > 0)
+        if passes.all():
+            return np.asarray(~passes)
+        passes |= (self.allowed == np.inf) | (np.isnan(self.allowed) & np.isnan(got))
+        result = format_of(actual[0].dtype)
+        if result.kind == "float":
+            # An error within the allowance may carry a result over the edge of the range.
+            may_overflow = np.abs(self.exact) + self.allowed > result.max_value
+            passes |= may_overflow & (self.allowed > 0) & (got == np.inf * self.exact)
+        if self.ulps:
+            is_close = steps_apart(self.arrays[0], actual[0]) <= self.ulps
+            passes |= is_close & np.isfinite(self.exact)
+        return np.asarray(~passes & super().missed(actual))
+
+    def contrast(self, actual: Outputs, index: Index) -> tuple[str, str]:
+        want, got = super().contrast(actual, index)
+        margins = [f"{self.ulps} ulp"] if self.ulps else []
+        if 0 < self.allowed[index] < np.inf:
+            margins.append(f"{float(self.allowed[index]):.2g}")
+        return (f"{want} ± {' or '.join(margins)}" if margins else want), got
+
+    def deviation(self, actual: Outputs) -> Deviation | None:
+        want, got = self.arrays[0].reshape(-1), actual[0].reshape(-1)
+        allowed = self.allowed.reshape(-1)
+        errors = np.abs(widen(got) - self.exact.reshape(-1))
+        counts = (want != got) & np.isfinite(errors) & np.isfinite(allowed)
+        if not counts.any():
+            return None
+        shares = np.where(counts, errors / allowed, 0)
+        if self.ulps:
+            shares = np.fmin(shares, steps_apart(want, got) / self.ulps)
+        worst = int(np.argmax(np.where(shares == np.nanmax(shares), errors, -1)))
+        ulps = int(steps_apart(want[worst, ...], got[worst, ...]))
+        return Deviation(float(shares[worst]), float(errors[worst]), ulps)
+
+
 def any_of(*choices: Expected) -> Expected:
     return AnyOf(choices[0].arrays, choices)
+
+
+def by_reference(call: Call) -> Outputs:
+    """The outputs of the function in `reference` that has the operator's name."""
+    return as_tuple(getattr(reference, call.operator)(*call.arrays, **call.options))
 
 
 def replaced(expected: Expected, where: Any, value: Any) -> Expected:
@@ -113,15 +189,29 @@ def widen(array: Array) -> Array:
     return np.asarray(parts(array)[0], dtype=np.float64)
 
 
+def is_float(array: Array) -> bool:
+    return format_of(array.dtype).kind == "float"
+
+
+def unequal(left: Array, right: Array) -> Mask:
+    """NaN equals NaN, and the two zeros are equal."""
+    return np.asarray((left != right) & ~(np.isnan(left) & np.isnan(right)))
+
+
+def bytes_of(arrays: Sequence[Array]) -> bytes:
+    return b"".join(array.tobytes() for array in arrays)
+
+
 def steps_apart(left: Array, right: Array) -> Array:
     """The distance between real arrays in units in the last place, or in units for integers."""
-    first, second = _rank(left), _rank(right)
+    first, second = ranks(left), ranks(right)
     distance = np.asarray(np.maximum(first, second) - np.minimum(first, second)).astype(np.uint64)
     apart = np.isnan(widen(left)) | np.isnan(widen(right))
     return np.where(same_bits(left, right), 0, np.where(apart, ~np.uint64(0), distance))
 
 
-def _rank(array: Array) -> Array:
+def ranks(array: Array) -> Array:
+    """Integers in the order of the values, with 1 between neighbours."""
     format = format_of(array.dtype)
     if format.kind != "float":
         return array.astype(np.uint64 if format.kind == "uint" else np.int64)
@@ -142,9 +232,16 @@ def hex_of(value: Array) -> str:
 
 def text_of(value: Array) -> str:
     """The shortest text that gives the value back."""
-    is_narrow_float = format_of(value.dtype).kind == "float" and value.itemsize < 4
+    is_narrow_float = is_float(value) and value.itemsize < 4
     return str(float(value) if is_narrow_float else value[()])
 
 
 def show(value: Array) -> str:
     return f"{text_of(value)} ({hex_of(value)})"
+
+
+def rounded(exact: Array, result: Format) -> Array:
+    """The nearest values of the result's type. Integers saturate."""
+    if exact.dtype == np.float64 and result.name in ("float32", "float64"):
+        return exact.astype(result.dtype)  # The processor rounds these once, and far faster.
+    return cast(exact, result, rounding="nearest_even", saturate=result.is_integer)

@@ -18,6 +18,7 @@ from lanewise.testing.definition.expected import (
     Mask,
     Outputs,
     any_of,
+    is_float,
     parts,
     replaced,
     widen,
@@ -26,7 +27,6 @@ from lanewise.testing.definition.expected import (
 Expect = Callable[[Call], Expected]
 
 FLUSHES = "flushes subnormals"
-OVERFLOWS = "overflows or underflows on the way to a result that fits"
 
 _ROUNDS = {
     "toward_zero": "truncates (rounds toward zero)",
@@ -96,7 +96,7 @@ def narrowings(expect: Expect) -> list[Model]:
 
 
 def _through(narrower: Format, array: Array) -> Array:
-    is_wider = format_of(array.dtype).kind == "float" and array.itemsize > narrower.size
+    is_wider = is_float(array) and array.itemsize > narrower.size
     return array.astype(narrower.dtype).astype(array.dtype) if is_wider else array
 
 

@@ -14,11 +14,10 @@ from numpy.random import Generator
 
 from lanewise.formats import Format, format_of
 from lanewise.peers.base import LEADING, Array, Call
-from lanewise.reference import from_codes, same_bits
+from lanewise.reference import codes, from_codes, same_bits
 from lanewise.testing.definition import values
 from lanewise.testing.definition.cases import Arrangement, Case, CaseLayout, Sweep, with_first
-from lanewise.testing.definition.expected import widen
-from lanewise.testing.described import steps
+from lanewise.testing.definition.expected import Mask, ranks, widen
 from lanewise.testing.described.inputs import MOST_ELEMENTS, Arrays, InputSpace, Lengths
 
 _ARRANGEMENTS: tuple[Arrangement, ...] = ("transposed", "channels last", "rows", "stepped")
@@ -256,7 +255,7 @@ class GeneralCases:
             yield from self._packed("rounding", every[np.isfinite(widen(every))])
         else:
             sixteenths = values.make(np.arange(-2048, 2049) / 16, format)
-            near = [steps.shifted(sixteenths, step) for step in (-1, 0, 1)]
+            near = [shifted(sixteenths, step) for step in (-1, 0, 1)]
             dense = [random.uniform(-limit, limit, 1 << 14) for limit in (1, 10, 128)]
             yield from self._packed("rounding", np.concatenate([*near, *dense]))
         ends = np.array([format.max_value, -format.max_value])
@@ -271,7 +270,7 @@ class GeneralCases:
             return self._evaluate(self._space.call(arrays | {first: x}))
 
         with suppress(ValueError):  # The reference refuses some value.
-            for x in steps.around_steps(random, function, arrays[first].shape, format):
+            for x in around_steps(random, function, arrays[first].shape, format):
                 yield self.case("steps", arrays | {first: x}, self._omissions[0])
 
     def _packed(self, check: str, pool: Array) -> Iterator[Case]:
@@ -435,3 +434,82 @@ def _masks(random: Generator, length: int) -> Array:
     masks += [is_anchor, is_anchor | (random.random(length) < 0.5)]
     masks.append(abs(place - length / 2) >= length / 4)
     return np.array(masks)
+
+
+# Ties, thresholds and the edges of overflow are a few values among billions, so random inputs miss
+# them. Bisection finds these steps of an elementwise reference without knowing what it is.
+
+
+Function = Callable[[Array], Array]
+
+_NEIGHBOURS = (-2, -1, 0, 1, 2, 3)
+
+
+def around_steps(
+    random: Generator, function: Function, shape: tuple[int, ...], format: Format
+) -> list[Array]:
+    """Inputs of `shape`, whose elements lie on both sides of the steps that were found.
+
+    `function` gives the rounded result. Each element is searched on its own, so a step may depend
+    on the other arguments.
+    """
+    label = _labeller(random, function, shape, format)
+    # The first search starts from every magnitude, to learn where the steps lie.
+    usual = values.make(2 ** random.uniform(-12, 12, shape) * random.choice((-1, 1), shape), format)
+    start = np.where(random.random(shape) < 0.75, usual, values.wide(random, shape, format))
+    first, is_found = _bisect(random, label, start, values.wide(random, shape, format))
+    if not is_found.any():
+        return []
+    # The second is spread evenly over that stretch, where the first favours small magnitudes.
+    low, high = widen(first)[is_found].min(), widen(first)[is_found].max()
+    shares = random.uniform(-0.05, 1.05, shape)
+    ends = (_between(low, high, shares + step, format) for step in (-0.02, 0.02))
+    second, _ = _bisect(random, label, *ends)
+    return [shifted(found, step) for found in (first, second) for step in _NEIGHBOURS]
+
+
+def shifted(x: Array, steps: int) -> Array:
+    """The finite floats that lie `steps` places above those of `x`."""
+    format = format_of(x.dtype)
+    return _from_ranks((ranks(x) + steps).clip(-format.max_code, format.max_code), format)
+
+
+def _between(low: float, high: float, shares: Array, format: Format) -> Array:
+    points = np.nan_to_num(low * (1 - shares) + high * shares)
+    return values.make(points.clip(-format.max_value, format.max_value), format)
+
+
+def _labeller(
+    random: Generator, function: Function, shape: tuple[int, ...], format: Format
+) -> Function:
+    """A function whose value changes at the steps that are worth finding.
+
+    A smooth result changes at every input, so only a change of its sign or exponent counts.
+    """
+    x = values.ordinary(random, shape, format)
+    result = function(x)
+    is_flat = codes(result) == codes(function(shifted(x, 4)))
+    produced = format_of(result.dtype)
+    ignored_bits = 0 if is_flat.mean() > 0.75 else produced.fraction_bits
+    return lambda x: codes(function(x)) >> ignored_bits
+
+
+def _bisect(random: Generator, label: Function, one: Array, other: Array) -> tuple[Array, Mask]:
+    """Where the labels of two inputs differ, the last value before a step between them."""
+    format = format_of(one.dtype)
+    low, high = np.minimum(ranks(one), ranks(other)), np.maximum(ranks(one), ranks(other))
+    at_low, at_high = label(_from_ranks(low, format)), label(_from_ranks(high, format))
+    for _ in range(8 * format.size):
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        at_middle = label(_from_ranks(middle, format))
+        # Where both halves hold a step, a coin decides.
+        prefers_upper = random.random(low.shape) < 0.5
+        goes_up = (at_middle == at_low) | ((at_middle != at_high) & prefers_upper)
+        low, at_low = np.where(goes_up, middle, low), np.where(goes_up, at_middle, at_low)
+        high, at_high = np.where(goes_up, high, middle), np.where(goes_up, at_high, at_middle)
+    return _from_ranks(low, format), np.asarray(at_low != at_high)
+
+
+def _from_ranks(ranks: Array, format: Format) -> Array:
+    signs = np.where(ranks < 0, np.uint64(format.sign_bit), np.uint64(0))
+    return from_codes(np.abs(ranks).astype(np.uint64) | signs, format)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
@@ -25,13 +26,52 @@ from lanewise.testing.definition.cases import (
     take,
     with_first,
 )
-from lanewise.testing.definition.expected import Expected, Outputs
+from lanewise.testing.definition.expected import Expected, Near, is_float, rounded, widen
 from lanewise.testing.definition.models import Expect, narrowings
-from lanewise.testing.definition.tolerance import Near, Tolerance, rounded
 from lanewise.testing.described.cases import GeneralCases
 from lanewise.testing.described.inputs import InputSpace, parse_limits, parse_signature
 
 OwnCases = Iterable[Any] | Callable[..., Iterable[Any]]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    ulps: int
+    atol: float
+    rtol: float
+    bound: Callable[..., Any] | None
+
+    def __post_init__(self) -> None:
+        if not all(0 <= margin < np.inf for margin in (self.ulps, self.atol, self.rtol)):
+            raise ValueError(
+                f"ulps={self.ulps}, atol={self.atol} and rtol={self.rtol} must be finite, 0 or more"
+            )
+        if self.bound is not None and not callable(self.bound):
+            raise TypeError(f"bound={self.bound!r} must be a function")
+
+    def __str__(self) -> str:
+        terms = [f"{self.atol:g}"] if self.atol else []
+        terms += [f"{self.rtol:g}·|exact|"] if self.rtol else []
+        margins = [f"{self.ulps} ulp"] if self.ulps else []
+        margins += [" + ".join(terms)] if terms else []
+        if self.bound is not None:
+            summary = (inspect.getdoc(self.bound) or "").partition("\n")[0].rstrip(".")
+            margins.append(summary[:1].lower() + summary[1:] or "the operator's own bound")
+        return " or ".join(margins) or "the same bits"
+
+    def around(self, exact: Array, arguments: Sequence[Array | None], result: Format) -> Near:
+        """The outputs that pass, given the reference's arguments and its result."""
+        wide = widen(exact)
+        allowed = np.zeros(wide.shape)
+        if self.atol or self.rtol:
+            allowed = np.where(np.isfinite(wide), self.atol + self.rtol * np.abs(wide), 0)
+        if self.bound is not None:
+            wanted = inspect.signature(self.bound).parameters
+            offered = {"exact": wide, "dtype": result.dtype}
+            extras = {name: value for name, value in offered.items() if name in wanted}
+            bound = np.asarray(self.bound(*arguments, **extras), np.float64)
+            allowed = np.asarray(np.maximum(allowed, np.broadcast_to(bound, wide.shape)))
+        return Near((rounded(exact, result),), wide, self.ulps, allowed)
 
 
 class Operator(Definition):
@@ -187,7 +227,7 @@ class Operator(Definition):
     def _widened(self, call: Call) -> list[Array | None]:
         """The reference's arguments. They are copies, which it is free to change."""
         arrays = {
-            name: np.array(array, np.float64 if format_of(array.dtype).kind == "float" else None)
+            name: np.array(array, np.float64 if is_float(array) else None)
             for name, array in zip(self.argument_names(call), call.arrays, strict=True)
         }
         return [arrays.get(name) for name in self.arguments]
@@ -207,16 +247,6 @@ class Operator(Definition):
 # The length of every named extent in each row, by the number of them. The last row needs `--full`.
 _LENGTHS = {1: (64, 2**16, 2**22), 2: (32, 512, 2048), 3: (32, 256, 1024), 4: (8, 32, 64)}
 _MOST_ERROR = 1 / 8
-
-
-@dataclass(frozen=True)
-class _NearAnswer(Answer):
-    near: Near
-
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        with np.errstate(all="ignore"):
-            missed = self.near.missed((actual[0].reshape(self.near.exact.shape),))
-        return int(np.count_nonzero(missed))
 
 
 class DescribedBenchmark(Benchmark):
@@ -264,7 +294,7 @@ class DescribedBenchmark(Benchmark):
             most_ulps = int(_MOST_ERROR * 2 ** format_of(near.arrays[0].dtype).fraction_bits)
             ulps = min(near.ulps, max(most_ulps, 1))
             near = replace(near, allowed=np.fmin(near.allowed, ceiling), ulps=ulps)
-        return _NearAnswer(near.arrays, near)
+        return Answer(near, near)
 
     def _lengths(self, row: Row) -> dict[str, int]:
         first = ArraySignature({self._space.first: self._pattern})

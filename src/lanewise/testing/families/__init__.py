@@ -1,21 +1,23 @@
-"""One module for each family of operators: its cases, mistakes, conventions and benchmark.
-
-Every module or package in this folder is a family, and lists its operators in `DEFINITIONS`.
-Nothing else has to name it.
-"""
-
-import importlib
-import pkgutil
+"""One module for each family of operators: its cases, mistakes, conventions and benchmark."""
 
 from lanewise.testing.definition.cases import Definition
+from lanewise.testing.families import cast, pooling, prelu, quantization, reduce, sampling
 
-
-def _discover() -> dict[str, Definition]:
-    definitions: list[Definition] = []
-    for module in pkgutil.iter_modules(__path__):
-        definitions += importlib.import_module(f"{__name__}.{module.name}").DEFINITIONS
-    definitions.sort(key=lambda definition: definition.position)
-    return {definition.name: definition for definition in definitions}
-
-
-DEFINITIONS = _discover()
+DEFINITIONS: dict[str, Definition] = {
+    definition.name: definition
+    for definition in (
+        cast.CastDefinition("cast"),
+        *map(reduce.ReduceDefinition, ("reduce_max", "reduce_min")),
+        reduce.SumDefinition("reduce_sum"),
+        prelu.PreluDefinition("prelu"),
+        *map(pooling.PoolDefinition, ("max_pool", "avg_pool", "l2_pool", "sum_pool")),
+        sampling.PoissonDefinition("poisson"),
+        sampling.BinomialDefinition("binomial"),
+        sampling.NormalDefinition("normal"),
+        sampling.UniformDefinition("uniform"),
+        sampling.GammaDefinition("gamma"),
+        quantization.QuantizeDefinition(),
+        quantization.DequantizeDefinition(),
+    )
+}
+"""In the order in which reports list them."""

@@ -21,14 +21,12 @@ from lanewise.testing.definition.benchmark import (
     LARGE,
     MAIN_ROWS,
     TINY,
-    Answer,
     Benchmark,
     Row,
     Shape,
 )
 from lanewise.testing.definition.cases import (
     COMPARISON_CONVENTIONS,
-    Audience,
     Case,
     CaseLayout,
     DeclaredDefinition,
@@ -67,11 +65,48 @@ _FORMULAS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+class PreluBenchmark(Benchmark):
+    def rows(self, device: str) -> Iterator[Row]:
+        if device == "cuda":
+            yield Row("prelu", "float32", (LARGE // 64, 64), quick=True)
+            return
+        for shape in _TIMED_SHAPES:
+            yield Row("prelu", "float32", shape, quick=shape in ((1024, 64), (56, 56, 64)))
+        yield Row("prelu", "float32", (56, 56, 64), memory="strided")
+        yield Row("prelu", "float32", (56, 56, 64), memory="in_place")
+
+    def groups(self, row: Row) -> tuple[str, ...]:
+        return (MAIN_ROWS, FLOAT32_ROWS) if row.dtype == "float32" else (MAIN_ROWS,)
+
+    def input_shape(self, row: Row) -> Shape:
+        """Most kernels take rows × channels, so they get that unless an axis is fixed."""
+        if "axis" in row.options:
+            return row.shape
+        return math.prod(row.shape[:-1]), row.shape[-1]
+
+    def is_periodic(self, row: Row) -> bool:
+        """The input repeats unless the slopes run along its first axis."""
+        rank = len(self.input_shape(row))
+        return rank > 1 and row.options.get("axis") not in (0, -rank)
+
+    def call(self, row: Row, shape: Shape, random: Generator) -> Call:
+        (x,) = super().call(row, shape, random).arrays
+        axis = row.options.get("axis", -1)
+        channels = shape[np.lib.array_utils.normalize_axis_index(axis, x.ndim)]
+        if row.memory == "in_place":
+            # Usual slopes, applied over and over, would turn the data into slow subnormals.
+            last_place = 2.0 ** -format_of(x.dtype).fraction_bits
+            slope = 1 + random.integers(1, 4, channels) * last_place
+        else:
+            slope = random.uniform(0.05, 0.5, channels)
+        return Call("prelu", (x, slope.astype(x.dtype)), row.options)
+
+
 class PreluDefinition(DeclaredDefinition):
     types = values.FLOATS
     conventions = COMPARISON_CONVENTIONS
     takes_any_values = True
-    position = 30
+    timed = PreluBenchmark
 
     def cases(self, sweep: Sweep) -> Iterator[Case]:
         rng, format = sweep.rng, sweep.format
@@ -116,9 +151,6 @@ class PreluDefinition(DeclaredDefinition):
             yield rows("shapes", draw((0, 5)))
             yield rows("invalid", draw((3, 5)), min=1.0, max=-1.0)
 
-    def expect(self, call: Call, audience: Audience) -> Expected:
-        return Expected((reference.prelu(*call.arrays, **call.options),))
-
     def models(self, expect: Expect) -> Iterator[Model]:
         for name, formula in _FORMULAS.items():
             yield Model(name, partial(_computing, formula))
@@ -138,52 +170,6 @@ class PreluDefinition(DeclaredDefinition):
         """A comparison that reads a subnormal as zero passes it through, with no slope applied."""
         x = call.arrays[0]
         return [replaced(plain, widen(values.flushed(x)) != widen(x), x)]
-
-    def benchmark(self) -> Benchmark:
-        return PreluBenchmark(self.name, self.options)
-
-
-class PreluBenchmark(Benchmark):
-    def rows(self, device: str) -> Iterator[Row]:
-        if device == "cuda":
-            yield Row("prelu", "float32", (LARGE // 64, 64), quick=True)
-            return
-        for shape in _TIMED_SHAPES:
-            yield Row("prelu", "float32", shape, quick=shape in ((1024, 64), (56, 56, 64)))
-        yield Row("prelu", "float32", (56, 56, 64), memory="strided")
-        yield Row("prelu", "float32", (56, 56, 64), memory="in_place")
-
-    def groups(self, row: Row) -> tuple[str, ...]:
-        return (MAIN_ROWS, FLOAT32_ROWS) if row.dtype == "float32" else (MAIN_ROWS,)
-
-    def input_shape(self, row: Row) -> Shape:
-        """Most kernels take rows × channels, so they get that unless an axis is fixed."""
-        if "axis" in row.options:
-            return row.shape
-        return math.prod(row.shape[:-1]), row.shape[-1]
-
-    def is_periodic(self, row: Row) -> bool:
-        """The input repeats unless the slopes run along its first axis."""
-        rank = len(self.input_shape(row))
-        return rank > 1 and row.options.get("axis") not in (0, -rank)
-
-    def call(self, row: Row, shape: Shape, random: Generator) -> Call:
-        (x,) = super().call(row, shape, random).arrays
-        axis = row.options.get("axis", -1)
-        channels = shape[np.lib.array_utils.normalize_axis_index(axis, x.ndim)]
-        if row.memory == "in_place":
-            # Usual slopes, applied over and over, would turn the data into slow subnormals.
-            last_place = 2.0 ** -format_of(x.dtype).fraction_bits
-            slope = 1 + random.integers(1, 4, channels) * last_place
-        else:
-            slope = random.uniform(0.05, 0.5, channels)
-        return Call("prelu", (x, slope.astype(x.dtype)), row.options)
-
-    def answer(self, call: Call) -> Answer:
-        return Answer.exactly(reference.prelu(*call.arrays, **call.options))
-
-
-DEFINITIONS = [PreluDefinition("prelu")]
 
 
 def _along(rows: Array, axis: Any) -> Array:

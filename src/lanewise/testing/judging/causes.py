@@ -19,7 +19,7 @@ from lanewise.formats import format_of
 from lanewise.peers.base import Array
 from lanewise.testing.definition import values
 from lanewise.testing.definition.cases import DENSE, Case
-from lanewise.testing.definition.expected import Expected, Mask, Outputs, widen
+from lanewise.testing.definition.expected import Expected, Mask, Outputs, is_float, unequal, widen
 from lanewise.testing.judging import patterns
 from lanewise.testing.judging.evidence import Diagnosis, Lengths
 from lanewise.testing.judging.faults import Fault
@@ -108,7 +108,7 @@ class _Inquiry:
         )
         if self._is_unwritten:
             steps = (self._place,)
-        elif not all(np.any(_differ(x.want, x.got) & x.wrong) for x in self._failures):
+        elif not all(np.any(unequal(x.want, x.got) & x.wrong) for x in self._failures):
             steps = (self._not_repeatable, self._length)  # The fault is in a later output.
         elif self._main.want.size > _MOST_OUTPUTS:
             return None
@@ -140,7 +140,7 @@ class _Inquiry:
         """Whether every failing case passes once its float arrays are changed so."""
         for failure in self._failures:
             before = failure.case.call.arrays
-            after = [change(widen(x)).astype(x.dtype) if _is_float(x) else x for x in before]
+            after = [change(widen(x)).astype(x.dtype) if is_float(x) else x for x in before]
             is_same = all(a.tobytes() == b.tobytes() for a, b in zip(before, after, strict=True))
             if is_same or self._run(_with_arrays(failure.case, after)).wrong.any():
                 return False
@@ -196,7 +196,7 @@ class _Inquiry:
         should, did_not = 0, 0
         for extreme in (np.max, np.min):
             after = before.copy()
-            if _is_float(before):
+            if is_float(before):
                 peak = extreme(np.nan_to_num(widen(before), posinf=0, neginf=0))
                 after[part] = peak + extreme([-1, 1]) * self._random.uniform(
                     1, 2, after[part].shape
@@ -206,7 +206,7 @@ class _Inquiry:
             other = self._changed(main, number, after)
             moved = np.abs(other.want - main.want) > 1e-4 * np.abs(main.want)
             should += int(moved.sum())
-            did_not += int((moved & ~_differ(other.got, main.got)).sum())
+            did_not += int((moved & ~unequal(other.got, main.got)).sum())
             if moved.any() and did_not < should / 2:
                 break
         if not should:
@@ -278,17 +278,17 @@ class _Inquiry:
         if not self._relative_error(main) < _MOST_ROUNDING:
             return None
         for type_name, narrow in _narrowings():
-            is_telling = np.count_nonzero(_differ(narrow(main.want), main.want)) >= 8
-            if is_telling and not any(_differ(narrow(x.got), x.got).any() for x in self._failures):
+            is_telling = np.count_nonzero(unequal(narrow(main.want), main.want)) >= 8
+            if is_telling and not any(unequal(narrow(x.got), x.got).any() for x in self._failures):
                 return f"rounds its result to a narrower type, {type_name}"
         for type_name, narrow in _narrowings():
             for number, array in enumerate(main.case.call.arrays):
-                if _is_float(array) and _differ(narrow(widen(array)), widen(array)).any():
+                if is_float(array) and unequal(narrow(widen(array)), widen(array)).any():
                     other = self._changed(main, number, narrow(widen(array)))
-                    moved = _differ(other.want, main.want)
+                    moved = unequal(other.want, main.want)
                     if (
                         moved.sum() >= max(4, moved.size / 4)
-                        and not _differ(other.got, main.got).any()
+                        and not unequal(other.got, main.got).any()
                     ):
                         return f"rounds `{self._names[number]}` to a narrower type, {type_name}"
         return None
@@ -305,7 +305,7 @@ class _Inquiry:
 
         for failure in self._failures:
             x = failure.x
-            if not (x.ndim and _is_float(failure.case.call.arrays[0]) and np.isfinite(x).all()):
+            if not (x.ndim and is_float(failure.case.call.arrays[0]) and np.isfinite(x).all()):
                 return None
             is_far = np.any(np.abs(x.mean(-1)) > 4 * x.std(-1))
             if not (is_far and (is_cured(failure, None) or is_cured(failure, -1))):
@@ -321,7 +321,7 @@ class _Inquiry:
         main = max(self._failures, key=lambda x: np.sum(np.abs(x.want) > 0.1 * rms(x.finite()[0])))
         error = self._relative_error(main)
         first = main.case.call.arrays[0]
-        if not _is_float(first) or main.want.size < 16:
+        if not is_float(first) or main.want.size < 16:
             return None
         roundoff = 2.0 ** -format_of(first.dtype).fraction_bits
         if not (roundoff if first.itemsize < 4 else roundoff ** (2 / 3)) < error < _MOST_ROUNDING:
@@ -349,7 +349,7 @@ class _Inquiry:
             return False
         is_kept = self._random.random(main.x.shape) < 0.5
         other = self._changed(main, 0, np.where(is_kept, main.case.call.arrays[0], 1))
-        return not _differ(other.want, main.want)[is_kept].any()
+        return not unequal(other.want, main.want)[is_kept].any()
 
     def _kind_of_value(self) -> str | None:
         def without(is_suspect: Callable[[Array], Mask], x: Array) -> Array:
@@ -390,19 +390,11 @@ def _with_arrays(case: Case, arrays: Sequence[Array]) -> Case:
     return replace(case, call=replace(case.call, arrays=tuple(map(np.asarray, arrays))))
 
 
-def _is_float(array: Array) -> bool:
-    return format_of(array.dtype).kind == "float"
-
-
-def _differ(one: Array, other: Array) -> Mask:
-    return np.asarray((one != other) & ~(np.isnan(one) & np.isnan(other)))
-
-
 def _vary(one: Failure, other: Failure) -> bool:
     """Whether two runs differ by as much as they are wrong. A sum's order may vary harmlessly."""
     error = np.maximum(np.abs(one.got - one.want), np.abs(other.got - other.want))
     is_near = np.abs(one.got - other.got) < error / 4
-    return bool(np.any((one.wrong | other.wrong) & _differ(one.got, other.got) & ~is_near))
+    return bool(np.any((one.wrong | other.wrong) & unequal(one.got, other.got) & ~is_near))
 
 
 def _narrowings() -> Iterator[tuple[str, Callable[[Array], Array]]]:

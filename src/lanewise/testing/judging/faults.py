@@ -14,6 +14,7 @@ from lanewise.testing.definition.expected import (
     Mask,
     Outputs,
     Refusal,
+    bytes_of,
     show,
     widen,
 )
@@ -50,7 +51,7 @@ def find_fault(
             continue
         if not expected.fits(run.outputs):
             return _misshapen(standard, case, expected, run.outputs)
-        if run is not runs[0] and _bytes(run.outputs) == _bytes(runs[0].outputs):
+        if run is not runs[0] and bytes_of(run.outputs) == bytes_of(runs[0].outputs):
             continue
         if (difference := standard.compare(case.call, expected, run.outputs, peer)) is None:
             continue
@@ -105,10 +106,6 @@ def waiver_for(standard: Standard, fault: Fault) -> str | None:
         if lenient.compare(fault.case.call, expected, fault.outputs, None) is None:
             return point
     return None
-
-
-def _bytes(outputs: Outputs) -> list[bytes]:
-    return [array.tobytes() for array in outputs]
 
 
 def _misconduct(

@@ -9,10 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from lanewise.formats import format_of
 from lanewise.peers.base import Array, Call
 from lanewise.testing.definition.cases import DENSE, Case, Definition
-from lanewise.testing.definition.expected import widen
+from lanewise.testing.definition.expected import is_float, widen
 from lanewise.testing.judging.faults import Fault
 
 _PLAINER_VALUE_ATTEMPTS = 48
@@ -54,7 +53,7 @@ class Shrinker:
         for number, array in enumerate(self._call.arrays):
             sizes = np.abs(widen(array))
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-            if format_of(array.dtype).kind == "float" and sizes.size:
+            if is_float(array) and sizes.size:
                 for extreme in sizes.max(initial=1), sizes.min(initial=1):
                     if abs(np.log2(extreme)) > 3:
                         self._soften(number, float(np.log2(extreme)))

@@ -16,6 +16,7 @@ from lanewise.testing.definition.expected import (
     Mask,
     Outputs,
     Refusal,
+    is_float,
     parts,
     steps_apart,
     widen,
@@ -117,7 +118,7 @@ class Standard:
         first = expected.arrays[0]
         if not np.any(np.isfinite(widen(first)) & (first != 0)):
             return False
-        fillers = (0, np.nan) if format_of(first.dtype).kind == "float" else (0,)
+        fillers = (0, np.nan) if is_float(first) else (0,)
         blanks = ((np.full_like(first, filler), *expected.arrays[1:]) for filler in fillers)
         return any(self.compare(call, expected, blank, None) is None for blank in blanks)
 

@@ -21,8 +21,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lanewise.formats import format_of
 from lanewise.peers.arrays import from_torch
-from lanewise.testing.definition.expected import Deviation, Expected, Index, Mask, Outputs
-from lanewise.testing.definition.tolerance import Near, rounded
+from lanewise.peers.base import Array
+from lanewise.testing.definition.expected import (
+    Deviation,
+    Expected,
+    Index,
+    Mask,
+    Near,
+    Outputs,
+    rounded,
+)
 from lanewise.testing.problems import rounding, rules
 from lanewise.testing.problems.formulas import FORMULAS
 from lanewise.testing.problems.options import Precision
@@ -38,12 +46,8 @@ class AllNear(Expected):
 
     parts: tuple[Near, ...]
 
-    def missed(self, actual: Outputs) -> Mask:
-        missed = np.zeros(actual[0].shape, bool)
-        for part, got in zip(self.parts, actual, strict=True):
-            wrong = part.missed((got,))
-            missed |= wrong if wrong.shape == missed.shape else wrong.any()
-        return missed
+    def missed_in(self, number: int, got: Array) -> Mask:
+        return self.parts[number].missed((got,))
 
     def excuses_first(self, actual: Outputs) -> bool:
         # A folded batch gives each output twice, as its least and its greatest values.

@@ -13,9 +13,8 @@ import numpy as np
 from lanewise.formats import format_of
 from lanewise.peers.base import Array, Call
 from lanewise.testing.definition.cases import Audience, Case, Definition, Model, Sweep
-from lanewise.testing.definition.expected import Expected, Mask, Outputs, widen
+from lanewise.testing.definition.expected import Expected, Mask, Near, Outputs, widen
 from lanewise.testing.definition.models import narrowings
-from lanewise.testing.definition.tolerance import Near
 from lanewise.testing.problems import bound, values
 from lanewise.testing.problems.mistakes import Rewriter, StepMistake, mistakes_in
 from lanewise.testing.problems.options import Precision

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lanewise.peers.arrays import from_torch, to_torch
 from lanewise.peers.base import Array
-from lanewise.testing.definition.tolerance import Near
+from lanewise.testing.definition.expected import Near
 from lanewise.testing.problems import bound, folding
 from lanewise.testing.problems.answer import Setup, Slot
 from lanewise.testing.problems.options import Precision

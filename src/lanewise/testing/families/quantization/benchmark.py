@@ -16,8 +16,8 @@ from lanewise.peers.arguments import DequantizeArguments, from_parts, parts_of, 
 from lanewise.peers.base import Array, Call
 from lanewise.schemes import GGUF_SCHEMES, SCHEMES, GgufScheme, Scheme
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
-from lanewise.testing.definition.expected import Outputs, steps_apart
-from lanewise.testing.families.quantization.numbers import Numbers
+from lanewise.testing.definition.expected import Expected, Mask, Near, Outputs, bytes_of, widen
+from lanewise.testing.families.quantization.diagnosis import Numbers
 
 _WEIGHTS, _CACHED, _ON_CUDA = (4096, 4096), (256, 256), (8192, 8192)
 # ggml takes only float32, and a second for a k-quant of `_WEIGHTS`.
@@ -69,29 +69,26 @@ def _repeated(array: Array, rows: int) -> Array:
 
 
 @dataclass(frozen=True)
-class _QuantizedAnswer(Answer):
+class _NearlyAsGood(Expected):
     """Others may follow their own conventions, if what they give decodes nearly as well."""
 
     band: _Band
     x: Array
     """The band's values."""
 
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        if is_lanewise:
-            return super().count_wrong(actual, is_lanewise)
-        wrong, seen = 0, set()
-        rows = len(self.x)
+    def missed(self, actual: Outputs) -> Mask:
+        missed, seen, rows = np.zeros(actual[0].shape, bool), set(), len(self.x)
         for number, start in enumerate(range(0, self.band.whole[0], rows)):
             x = self.x[: self.band.whole[0] - start]
             theirs, ours = (self.band.cut(parts, number) for parts in (actual, self.arrays))
-            stored = _joined(theirs)
-            if stored in seen or stored == _joined(ours):
+            stored = bytes_of(theirs)
+            if stored in seen or stored == bytes_of(ours):
                 continue
             if self._error(theirs, x) <= _MOST_ERROR_RATIO * self._error(ours, x):
                 seen.add(stored)
             else:
-                wrong += Answer(ours).count_wrong(tuple(map(np.atleast_1d, theirs)), is_lanewise)
-        return wrong
+                missed[start : start + rows] = Expected(ours).missed(theirs)
+        return missed
 
     def _error(self, parts: Outputs, x: Array) -> float:
         """The root of the squared error. The global scale may be stored as its reciprocal."""
@@ -103,30 +100,6 @@ class _QuantizedAnswer(Answer):
             readings = (q, replace(q, global_scale=1 / q.global_scale))
             errors = [np.linalg.norm(each.decoded() - x.astype(np.float32)) for each in readings]
         return float(np.fmin.reduce(errors))
-
-
-def _joined(parts: Outputs) -> bytes:
-    return b"".join(part.tobytes() for part in parts)
-
-
-@dataclass(frozen=True)
-class _DecodedAnswer(Answer):
-    """Others may multiply in the result's type, or by the reciprocal of a global scale."""
-
-    rows: int
-
-    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
-        wrong, counts = 0, {self.arrays[0][: self.rows].tobytes(): 0}
-        for start in range(0, len(actual[0]), self.rows):
-            got = actual[0][start : start + self.rows]
-            stored, want = got.tobytes(), self.arrays[0][: len(got)]
-            if stored not in counts:
-                is_right = reference.same_bits(want, got)
-                if not is_lanewise:
-                    is_right |= steps_apart(want, got) <= _MOST_LAST_PLACES
-                counts[stored] = int(np.count_nonzero(~is_right))
-            wrong += counts[stored]
-        return wrong
 
 
 class _SchemeBenchmark(Benchmark):
@@ -183,8 +156,8 @@ class QuantizeBenchmark(_SchemeBenchmark):
         band = _Band(scheme_in(call.options), x.shape)
         first_rows = x[: band.shape[0]]
         search = call.options.get("search", False)
-        parts = parts_of(reference.quantize(first_rows, band.scheme, search=search))
-        return _QuantizedAnswer(band.repeat(parts), band, first_rows)
+        parts = band.repeat(parts_of(reference.quantize(first_rows, band.scheme, search=search)))
+        return Answer(Expected(parts), _NearlyAsGood(parts, band, first_rows))
 
 
 class DequantizeBenchmark(_SchemeBenchmark):
@@ -200,4 +173,6 @@ class DequantizeBenchmark(_SchemeBenchmark):
         band = _Band(given.q.scheme, given.q.shape)
         first_rows = from_parts(band.cut(call.arrays), band.scheme, band.shape)
         decoded = reference.dequantize(first_rows, given.to)
-        return _DecodedAnswer((_repeated(decoded, band.whole[0]),), len(decoded))
+        # Others may multiply in the result's type, or by the reciprocal of a global scale.
+        near = Near((decoded,), widen(decoded), _MOST_LAST_PLACES, np.zeros(decoded.shape))
+        return Answer(Expected((decoded,)), near, repeats=True)

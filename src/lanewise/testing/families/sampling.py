@@ -1,10 +1,15 @@
-"""Cases of the samplers: Lanewise's draws are checked one by one, and anyone else's as a sample."""
+"""The samplers' benchmarks and cases.
+
+Lanewise's draws are checked one by one, and anyone else's as a sample.
+"""
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,7 +20,7 @@ from lanewise.formats import FORMATS, Format, format_of
 from lanewise.ops.seeding import Tile
 from lanewise.peers.base import Array, Call
 from lanewise.testing.definition import values
-from lanewise.testing.definition.benchmark import Benchmark
+from lanewise.testing.definition.benchmark import CACHED, LARGE, TINY, Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.cases import (
     Audience,
     Case,
@@ -25,11 +30,207 @@ from lanewise.testing.definition.cases import (
     Sweep,
     take,
 )
-from lanewise.testing.definition.expected import Expected, Mask, Outputs, Refusal, widen
+from lanewise.testing.definition.expected import (
+    Expected,
+    Mask,
+    Outputs,
+    Refusal,
+    by_reference,
+    widen,
+)
 from lanewise.testing.definition.models import Expect
-from lanewise.testing.families.sampling import benchmark, laws
-from lanewise.testing.families.sampling.benchmark import accepted, any_draws
-from lanewise.testing.families.sampling.statistics import Draws
+from lanewise.testing.families.statistics import LAWS, Draws
+
+_MILLION = 10**6
+_FLOATS = ("float32", "float64")
+_EXACT_DRAWS = 2**16
+_TESTED_COUNTS = 2**20
+
+
+def accepted(result: Array, call: Call) -> Mask:
+    """Where a result of Lanewise's own is right."""
+    judge = getattr(reference, f"{call.operator}_accepts")
+    return np.asarray(judge(result, *call.arrays, **call.options))
+
+
+def any_draws(call: Call) -> Draws:
+    """What is expected of a sampler that has a stream of its own."""
+    law = LAWS[call.operator]
+    usual = "int64" if law.is_discrete else reference.float_type(*call.arrays)
+    format = format_of(call.options.get("dtype") or usual)
+    if not law.is_discrete and format.name not in _FLOATS:
+        raise ValueError(f"dtype={format} must be float32 or float64")
+    shape = (*_samples(call.options), *np.broadcast_shapes(*(x.shape for x in call.arrays)))
+    zeros, *given = (np.broadcast_to(x, shape) for x in (np.zeros((), format.dtype), *call.arrays))
+    return Draws((zeros,), law, tuple(given), format, call.options.get("seed") or 0)
+
+
+@dataclass(frozen=True)
+class MeanRange:
+    """Means drawn from [low, high), evenly or evenly in their logarithm."""
+
+    low: float
+    high: float
+    logarithmic: bool = False
+    name: str = "rate"
+
+    def __str__(self) -> str:
+        prefix = "log_" if self.logarithmic else ""
+        return f"{prefix}{self.name}={self.low:.7g}..{self.high:.7g}"
+
+    def draw(self, shape: Shape, random: Generator) -> Array:
+        if self.logarithmic:
+            return np.exp(random.uniform(math.log(self.low), math.log(self.high), shape))
+        return random.uniform(self.low, self.high, shape)
+
+
+@dataclass(frozen=True)
+class _DrawsAnswer(Answer):
+    own: Draws
+    call: Call = field(kw_only=True)
+
+    def misfit(self, actual: Outputs) -> str | None:
+        if self.own.law.is_discrete:
+            return self._misfit_of_counts(actual[0])
+        rejection = next(self.own.rejections(actual[0]), None)
+        return rejection and f"it gave {rejection.actual or 'an outlier'}, not {rejection.expected}"
+
+    def count_wrong(self, actual: Outputs, is_lanewise: bool) -> int:
+        if not is_lanewise:
+            return 0
+        first, *given = (x.flat[:_EXACT_DRAWS] for x in (actual[0], *self.own.parameters))
+        call = Call(self.call.operator, tuple(given), {**self.call.options, "samples": ()})
+        return int(np.count_nonzero(~accepted(first, call)))
+
+    def _misfit_of_counts(self, result: Array) -> str | None:
+        """Only the mean and the variance are tested. Finer faults are for `check` to report."""
+        odd_step = (result.size // _TESTED_COUNTS) | 1
+        counts, *given = (x.flat[::odd_step].astype(float) for x in (result, *self.own.parameters))
+        means, variances = self.own.law.moments(*given)
+        deviations = (counts - means) / np.sqrt(np.maximum(variances, 1))
+        variance = np.minimum(variances, 1).sum()
+        # Each limit is six standard errors, plus a constant for the long tail of a few draws.
+        if not abs(deviations.sum()) <= 6 * math.sqrt(variance) + 6:
+            return f"the mean is {counts.mean():.6g} where it should be {means.mean():.6g}"
+        squares = np.square(deviations).sum()
+        if not abs(squares - variance) <= 6 * math.sqrt(3 * counts.size) + 60:
+            return f"the variance is {squares / variance:.3f} times what it should be"
+        return None
+
+
+class SamplerBenchmark(Benchmark):
+    @abstractmethod
+    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]: ...
+
+    def elements(self, row: Row) -> int:
+        return math.prod(_samples(row.options) + row.shape)
+
+    def adapted(self, row: Row, shape: Shape | None, fixed: Mapping[str, Any]) -> Row | None:
+        if shape not in (None, row.shape):
+            row = replace(row, options={k: v for k, v in row.options.items() if k != "samples"})
+        return super().adapted(row, shape, fixed)
+
+    def call(self, row: Row, shape: Shape, random: Generator) -> Call:
+        arrays = tuple(self.parameters(row, shape, random))
+        return Call(self.operator, arrays, {"seed": 1, **row.options})
+
+    def answer(self, call: Call) -> Answer:
+        draws = any_draws(call)
+        # One draw is enough to validate the options.
+        first = (x.flat[:1] for x in draws.parameters)
+        getattr(reference, self.operator)(*first, **{**call.options, "samples": ()})
+        return _DrawsAnswer(draws, draws, call=call)
+
+
+class PoissonBenchmark(SamplerBenchmark):
+    def rows(self, device: str) -> Iterator[Row]:
+        def row(dtype: str, count: int, low: float, quick: bool = False, **options: Any) -> Row:
+            return Row("poisson", dtype, (count,), options, MeanRange(low, 2 * low), quick=quick)
+
+        if device == "cuda":
+            yield from (row("float32", LARGE, low, quick=low == 8) for low in (1, 8, 32, 1000))
+            return
+        for dtype, low, samples, count in product(_FLOATS, (1, 8, 32), (1, 8, 64), (2, 8, 50)):
+            is_quick = (dtype, low, samples, count) == ("float32", 8, 64, 50)
+            yield row(dtype, count, low, is_quick, samples=samples)
+        yield row("float32", CACHED, 8, quick=True)
+        for dtype in _FLOATS:
+            for low in (1, 8, 32, 1000, _MILLION):
+                yield row(dtype, _MILLION, low, quick=(dtype, low) == ("float32", 32))
+            yield Row("poisson", dtype, (_MILLION,), values=MeanRange(0.01, 1e5, logarithmic=True))
+        for low in (8, 1000):
+            yield row("float32", 1, low, samples=_MILLION)
+
+    def groups(self, row: Row) -> tuple[str, ...]:
+        return ("Poisson rows",)
+
+    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
+        return _typed(row, row.values.draw(shape, random))
+
+
+class _ByMeanBenchmark(SamplerBenchmark):
+    types: tuple[str, str]
+
+    def rows(self, device: str) -> Iterator[Row]:
+        means = [MeanRange(low, 2 * low, name="mean") for low in (0.1, 1, 10, 1000, _MILLION)]
+        means.append(MeanRange(0.1, _MILLION, logarithmic=True, name="mean"))
+        size = LARGE if device == "cuda" else _MILLION
+        for dtype, mean in product(self.types, means):
+            is_quick = dtype == self.types[1] and mean.logarithmic
+            yield Row(self.operator, dtype, (size,), values=mean, quick=is_quick)
+        if device != "cuda":
+            yield Row(self.operator, "float32", (CACHED,), values=means[2])
+
+
+class BinomialBenchmark(_ByMeanBenchmark):
+    types = "float32", "int64"
+
+    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
+        """p is from 0.2 to 1, or less where a mean is below 1."""
+        mean = row.values.draw(shape, random)
+        (n,) = _typed(row, np.ceil(mean / random.uniform(0.2, 1, shape)))
+        return n, (mean / n).astype(np.float64 if n.itemsize == 8 else np.float32)
+
+
+class GammaBenchmark(_ByMeanBenchmark):
+    types = _FLOATS
+
+    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
+        return _typed(row, row.values.draw(shape, random), 1)
+
+
+class NormalBenchmark(SamplerBenchmark):
+    """A row with `samples` makes standard draws. The others have an array of parameters."""
+
+    def rows(self, device: str) -> Iterator[Row]:
+        many = LARGE if device == "cuda" else _MILLION
+        for dtype, typed in (("float32", {}), ("float64", {"dtype": "float64"})):
+            yield Row(self.operator, dtype, (1,), {**typed, "samples": many}, quick=not typed)
+            yield Row(self.operator, dtype, (many,), typed, quick=not typed)
+        if device != "cuda":
+            yield from (Row(self.operator, "float32", (size,)) for size in (TINY, CACHED))
+
+    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
+        if "samples" in row.options:
+            return _typed(row, np.zeros(shape), 1)
+        return _typed(row, *self.varied(shape, random))
+
+    def varied(self, shape: Shape, random: Generator) -> tuple[Array, float]:
+        return random.uniform(0, 100, shape), 2.5
+
+
+class UniformBenchmark(NormalBenchmark):
+    def varied(self, shape: Shape, random: Generator) -> tuple[Array, float]:
+        return random.uniform(0, 50, shape), 100
+
+
+def _typed(row: Row, *parameters: Any) -> list[Array]:
+    return [values.make(x, format_of(row.dtype)) for x in parameters]
+
+
+def _samples(options: Mapping[str, Any]) -> Shape:
+    return tuple(np.atleast_1d(options.get("samples", ())).tolist())
+
 
 _DRAWS_ON_A_GPU = 1 << 25
 _SAMPLES = (((50,), (3,)), ((2, 3), (5, 37)))
@@ -49,8 +250,6 @@ class OwnDraws(Expected):
 
 
 class SamplerDefinition(DeclaredDefinition):
-    law: laws.Law
-    timed: type[benchmark.SamplerBenchmark]
     types: tuple[Format, ...] = (FORMATS["float32"], FORMATS["float64"])
     required: tuple[str, ...] = ("seed",)
     is_random = True
@@ -79,7 +278,7 @@ class SamplerDefinition(DeclaredDefinition):
     def cases(self, sweep: Sweep) -> Iterator[Case]:
         is_exact, formats = sweep.audience.exact, self.formats(sweep.format)
         # An outside kernel that has no `dtype` may count on float32.
-        is_wide = not self.law.is_discrete and sweep.format.name != "float32"
+        is_wide = not LAWS[self.name].is_discrete and sweep.format.name != "float32"
         typed: dict[str, Any] = {"dtype": sweep.format.name} if is_wide else {}
 
         def case(check: str, parameters: Parameters, **options: Any) -> Case:
@@ -118,15 +317,15 @@ class SamplerDefinition(DeclaredDefinition):
 
     def expect(self, call: Call, audience: Audience) -> Expected:
         if audience.exact:
-            return OwnDraws((getattr(reference, self.name)(*call.arrays, **call.options),), call)
+            return OwnDraws(by_reference(call), call)
         given = np.broadcast_arrays(*map(widen, call.arrays))
         with np.errstate(invalid="ignore"):
-            is_invalid = ~self.law.is_valid(*given)
+            is_invalid = ~LAWS[self.name].is_valid(*given)
         if is_invalid.any():
             pairs = zip(self.arguments, given, strict=True)
             found = " and ".join(f"{name} of {x[is_invalid][0]}" for name, x in pairs)
             return Refusal((), f"there is no distribution for {found}", is_invalid)
-        return any_draws(self.law, call)
+        return any_draws(call)
 
     def crop(self, call: Call, axis: int, kept: slice) -> Call:
         arrays = np.broadcast_arrays(*call.arrays)
@@ -135,9 +334,6 @@ class SamplerDefinition(DeclaredDefinition):
 
     def exempt(self, point: str, call: Call) -> Mask | bool:
         return point == "nan" and any(np.isnan(widen(x)).any() for x in call.arrays)
-
-    def benchmark(self) -> Benchmark:
-        return self.timed(self.name, self.options, self.law)
 
 
 class CountDefinition(SamplerDefinition):
@@ -172,7 +368,7 @@ def _counts_in(type: str, *libraries: str) -> tuple[Convention]:
 
 
 class PoissonDefinition(CountDefinition):
-    law, timed, position = laws.POISSON, benchmark.PoissonBenchmark, 50
+    timed = PoissonBenchmark
     types = (*values.FLOATS, FORMATS["int32"], FORMATS["int64"])
     conventions = _counts_in("the rate's type", "torch")
     invalid = ((-1.0,), (np.nan,), (np.inf,))
@@ -205,7 +401,7 @@ class PoissonDefinition(CountDefinition):
 
 
 class BinomialDefinition(CountDefinition):
-    law, timed, position = laws.BINOMIAL, benchmark.BinomialBenchmark, 52
+    timed = BinomialBenchmark
     types = (*SamplerDefinition.types, FORMATS["int32"], FORMATS["int64"])
     conventions = _counts_in("n's type", "torch", "jax")
     invalid = ((-1, 0.5), (9, 1.5), (9, -0.5), (9, np.nan), (np.nan, 0.5))
@@ -238,7 +434,7 @@ class BinomialDefinition(CountDefinition):
 
 
 class NormalDefinition(SamplerDefinition):
-    law, timed, position, draws = laws.NORMAL, benchmark.NormalBenchmark, 55, 1 << 18
+    timed, draws = NormalBenchmark, 1 << 18
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:
         return sweep.rng.uniform(-50, 50, shape), sweep.rng.uniform(0.25, 2, shape)
@@ -255,7 +451,7 @@ class NormalDefinition(SamplerDefinition):
 
 
 class UniformDefinition(SamplerDefinition):
-    law, timed, position = laws.UNIFORM, benchmark.UniformBenchmark, 56
+    timed = UniformBenchmark
     invalid = ((2, 1), (0, np.inf), (np.nan, 1))
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:
@@ -269,7 +465,7 @@ class UniformDefinition(SamplerDefinition):
 
 
 class GammaDefinition(SamplerDefinition):
-    law, timed, position = laws.GAMMA, benchmark.GammaBenchmark, 57
+    timed = GammaBenchmark
     invalid = ((-1, 1), (1, -1), (np.nan, 1))
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:
@@ -290,12 +486,3 @@ class GammaDefinition(SamplerDefinition):
 
 def _log_uniform(rng: Generator, low: float, high: float, shape: values.Shape) -> Array:
     return np.exp(rng.uniform(np.log(low), np.log(high), shape))
-
-
-DEFINITIONS = [
-    PoissonDefinition("poisson"),
-    BinomialDefinition("binomial"),
-    NormalDefinition("normal"),
-    UniformDefinition("uniform"),
-    GammaDefinition("gamma"),
-]
