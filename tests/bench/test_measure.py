@@ -13,7 +13,7 @@ from lanewise.bench import clocks, measure, report
 from lanewise.bench.catalogue import benchmark_of
 from lanewise.bench.clocks import as_written
 from lanewise.bench.contenders import Contenders
-from lanewise.bench.results import standings
+from lanewise.bench.records import standings
 from lanewise.peers import Choice
 from lanewise.peers.base import Implementation, NotCovered, Prepared
 from lanewise.testing.definition.benchmark import Row

@@ -14,7 +14,7 @@ from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map
 from lanewise.kernels.sampling.normal import central_quantile, is_in_tail, tail_quantile
 from lanewise.lang import U32, Type, where
-from lanewise.reference.continuous import TOLERANCE, normal_quantile
+from lanewise.reference.sampling import TOLERANCE, normal_quantile
 from lanewise.runtime.arrays import evaluate, input_views
 
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -128,7 +128,7 @@ def test_saved_reports_and_empty_files_may_be_replaced(run):
     Path("a").touch()
     assert run(line) == run(line)
     assert Path("a").stat().st_size
-    assert output_files([Path(__file__).parents[1] / "release" / "bench-1.json"])
+    assert output_files([Path(__file__).parents[1] / "release" / "bench-1.json"])[0]
 
 
 @pytest.mark.slow
@@ -138,7 +138,7 @@ def test_a_saved_chart_may_be_replaced(run, monkeypatch, suffix):
     monkeypatch.setattr("lanewise.set_num_threads", lambda count: None)
     line = "bench reduce_max --dtype float32 --shape 64 --vs numpy --min-time 0 --repetitions 2"
     assert run(f"{line} --plot chart.{suffix}")[0] == 0
-    assert output_files([Path(f"chart.{suffix}")])
+    assert output_files([Path(f"chart.{suffix}")])[0]
 
 
 @pytest.mark.parametrize(

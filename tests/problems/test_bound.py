@@ -8,8 +8,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 from lanewise.peers.arrays import from_torch  # noqa: E402
-from lanewise.testing.problems import bound  # noqa: E402
-from lanewise.testing.problems.options import Precision  # noqa: E402
+from lanewise.testing.problems import Precision, bound  # noqa: E402
 from lanewise.testing.problems.steps import NoRule  # noqa: E402
 
 pytestmark = pytest.mark.slow

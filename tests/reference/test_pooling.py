@@ -11,7 +11,7 @@ from reference.definitions import same, values
 
 from lanewise import reference
 from lanewise.formats import FORMATS, ROUNDINGS
-from lanewise.reference.estimates import LONG_DOUBLE_IS_WIDER
+from lanewise.reference.pooling import LONG_DOUBLE_IS_WIDER
 
 # space, size, stride, padding, dilation, ceil_mode
 GEOMETRIES = [

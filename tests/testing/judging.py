@@ -2,8 +2,8 @@
 
 from lanewise.peers import Choice
 from lanewise.peers.function import UserFunction
-from lanewise.testing.request import CheckRequest, definitions_named
-from lanewise.testing.session import Session
+from lanewise.testing.families import definitions_named
+from lanewise.testing.session import CheckRequest, Session
 
 HALF = {"dtype": "float16"}
 BFLOAT16 = {"dtype": "bfloat16"}

@@ -13,8 +13,8 @@ from lanewise.peers import PEERS, Choice
 from lanewise.peers.base import Call
 from lanewise.schemes import Quantized
 from lanewise.testing import assert_conforms
-from lanewise.testing.request import CheckRequest, definitions_named
-from lanewise.testing.session import Session
+from lanewise.testing.families import definitions_named
+from lanewise.testing.session import CheckRequest, Session
 
 slow = pytest.mark.slow
 

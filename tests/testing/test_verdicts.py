@@ -8,8 +8,8 @@ from testing.judging import HALF, assert_caught, findings, judge
 
 from lanewise.peers.arrays import KINDS, Kind
 from lanewise.peers.function import UserFunction
-from lanewise.testing.request import CheckRequest, definitions_named
-from lanewise.testing.session import Session
+from lanewise.testing.families import definitions_named
+from lanewise.testing.session import CheckRequest, Session
 
 
 def test_a_sampler_meets_rates_whose_exponential_is_one():

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lanewise.bench.fused import FusedBenchmark, PipelinesBenchmark
-from lanewise.bench.results import row_filter
+from lanewise.bench.records import row_filter
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Reduce, Sample, Window
 from lanewise.kernels.layout import Layout
@@ -29,9 +29,9 @@ from lanewise.testing.definition.benchmark import (
     Shape,
     draw,
 )
-from lanewise.testing.described.operator import Operator
+from lanewise.testing.definition.cases import Definition
 from lanewise.testing.described.ready import READY_MADE
-from lanewise.testing.families import DEFINITIONS
+from lanewise.testing.families import DEFINITIONS, NAMED
 
 _IMAGE, _BATCH_OF_IMAGES = (1, 64, 112, 112), (64, 64, 112, 112)
 _MATRIX = (4096, 4096)
@@ -116,30 +116,23 @@ def benchmarks_named(
     if not operators:
         # The peers take a minute to compile the fused rows, so a short run leaves them out.
         return FAMILY_BENCHMARKS | ({"fuse": benchmark_of("fuse")} if full else {})
-    benchmarks = (_named(text, fixed) for text in operators)
+    benchmarks = (benchmark_of(text, fixed) for text in operators)
     return {benchmark.operator: benchmark for benchmark in benchmarks}
 
 
-def _named(text: str, fixed: Mapping[str, Any]) -> Benchmark:
-    if text in FAMILY_BENCHMARKS or is_fused_row(text):
-        return benchmark_of(text, fixed)
-    found = resolve(text) if ":" in text else READY_MADE.get(text)
-    if isinstance(found, Operator):
+def benchmark_of(text: str, fixed: Mapping[str, Any] | None = None) -> Benchmark:
+    """`fixed` supplies the options that an operator with no family cannot do without."""
+    if is_fused_row(text):
+        return PipelinesBenchmark() if text == "fuse" else FusedBenchmark(text, fixed or {})
+    found = resolve(text) if ":" in text else NAMED.get(text)
+    if isinstance(found, Definition):
         return found.benchmark()
     if found is None and text not in OPERATORS:
         raise ValueError(
             f"{text!r} is not an operator; choose from {CHOICES}, or give file.py:name"
         )
-    return benchmark_of(registered_name(text, found) if found else text, fixed)
-
-
-def benchmark_of(operator: str, fixed: Mapping[str, Any] | None = None) -> Benchmark:
-    """`fixed` supplies the options that an operator with no family cannot do without."""
-    if operator == "fuse":
-        return PipelinesBenchmark()
-    if is_fused_row(operator):
-        return FusedBenchmark(operator, fixed or {})
-    return FAMILY_BENCHMARKS.get(operator) or DeclaredBenchmark(OPERATORS[operator], fixed or {})
+    name = registered_name(text, found) if found else text
+    return FAMILY_BENCHMARKS.get(name) or DeclaredBenchmark(OPERATORS[name], fixed or {})
 
 
 MOST_ELEMENTS = 2**28

@@ -13,9 +13,8 @@ import numpy as np
 
 from lanewise.bench.clocks import as_written, clock_for, evictor_for, wait_for_other_threads
 from lanewise.bench.contenders import Contenders
-from lanewise.bench.feed import Feed
-from lanewise.bench.results import LOSS_BELOW, TimedRow, Timing, Untimed
-from lanewise.bench.workload import Workload
+from lanewise.bench.records import LOSS_BELOW, TimedRow, Timing, Untimed
+from lanewise.bench.workload import Feed, Workload
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, Prepared
 from lanewise.peers.c_abi import Symbol
 from lanewise.peers.function import UserFunction
@@ -98,7 +97,7 @@ class Meter:
             return Untimed(row.name, f"{subject.name} is wrong: {entry.timing.fault}", failed=True)
 
         peers, rejected = self._enter_peers(benchmark, work)
-        floor = self._floor(work, benchmark.floor(row)) if benchmark.has_floor else []
+        floor = self._floor(work, benchmark.floor(row))
         try:
             self._take_turns([entry, *floor], peers)
         except _SubjectRaised as error:
@@ -203,7 +202,7 @@ class Meter:
         A family may have `chosen` another.
         """
         moved = work.bytes_read + work.bytes_written
-        if moved < _LEAST_FLOOR_BYTES:
+        if moved < _LEAST_FLOOR_BYTES or not self._contenders.copiers:
             return []
         calls, written = [], work.bytes_written / work.bytes_read
         if chosen is not None:

@@ -9,8 +9,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from lanewise.bench.records import LOSS_BELOW, TimedRow
 from lanewise.bench.report import figure
-from lanewise.bench.results import LOSS_BELOW, TimedRow
 from lanewise.outputs.file import OutputFile
 from lanewise.peers.base import NotInstalled
 

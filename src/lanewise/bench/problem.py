@@ -20,9 +20,8 @@ from lanewise.peers import Choice
 from lanewise.peers.base import Call, Implementation
 from lanewise.testing.definition.benchmark import Answer, Benchmark, Row, Shape
 from lanewise.testing.definition.cases import Audience
-from lanewise.testing.problems import answer
+from lanewise.testing.problems import Precision, answer
 from lanewise.testing.problems.cases import StatedShape
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem
 from lanewise.testing.problems.reference import Outline, Reference
 
@@ -35,7 +34,6 @@ class ProblemBenchmark(Benchmark):
     times_wrong_outputs = False
     times_first_calls = True
     slides = False  # An input may have a structure, as a triangular matrix has.
-    has_floor = False
 
     def __init__(self, path: str, precision: Precision) -> None:
         super().__init__(Path(path).stem, ())

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from lanewise.bench.contenders import OURS
-from lanewise.bench.results import LOSS_BELOW, TimedRow, Timing, Untimed, standings
+from lanewise.bench.records import LOSS_BELOW, TimedRow, Timing, Untimed, standings
 from lanewise.outputs.text import printable
 
 
@@ -145,19 +145,27 @@ def summary(
             yield f"\n{title}:" + "\n" * markdown
             yield from (f"- {as_text(line, markdown)}" for line in lines)
     yield ""
-    for standing in standings(outcomes):
-        worst = standing.worst_row
-        lines = [
-            f"Geometric mean over {standing.title}: {figure(standing.mean)}× the fastest peer.",
-            f"  Median {figure(standing.median)}×; worst {figure(standing.ratios[worst])}× "
-            f"({worst}); {standing.losses} of {len(standing.ratios)} lost.",
-            *(
-                f"  Against {name} on {len(ratios)}: {figure(geometric_mean(ratios))}×; "
-                f"worst {figure(min(ratios))}×."
-                for name, ratios in standing.by_peer.items()
-            ),
-        ]
-        yield "\n".join(as_text(line, markdown) for line in lines) + ("\n" if markdown else "")
+    for title, rows in standings(outcomes):
+        lines = [as_text(line, markdown) for line in _standing(title, rows)]
+        yield "\n".join(lines) + "\n" * markdown
+
+
+def _standing(title: str, rows: Sequence[TimedRow]) -> Iterator[str]:
+    """How a group stands against each row's fastest peer. Fused rows are also set against each."""
+    by_name = {row.name: row.against(row.rival) for row in rows if row.rival}
+    ratios, worst = by_name.values(), min(by_name, key=lambda name: by_name[name])
+    yield f"Geometric mean over {title}: {figure(geometric_mean(ratios))}× the fastest peer."
+    yield (
+        f"  Median {figure(median(ratios))}×; worst {figure(min(ratios))}× ({worst}); "
+        f"{sum(ratio < LOSS_BELOW for ratio in ratios)} of {len(ratios)} lost."
+    )
+    by_peer: dict[str, list[float]] = {}
+    for row in (each for each in rows if each.operator == "fuse"):
+        for peer in (peer for peer in row.peers if not peer.fault):
+            by_peer.setdefault(peer.name, []).append(row.against(peer))
+    for name, each in by_peer.items():
+        mean = figure(geometric_mean(each))
+        yield f"  Against {name} on {len(each)}: {mean}×; worst {figure(min(each))}×."
 
 
 def _first_calls(outcomes: Sequence[TimedRow]) -> Iterator[str]:

@@ -6,18 +6,18 @@ That kernel can then neither end the command with a status of its choice nor los
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lanewise.bench.catalogue import benchmarks_named
 from lanewise.bench.contenders import Contenders
 from lanewise.bench.measure import Meter
-from lanewise.bench.results import TimedRow, Untimed
+from lanewise.bench.records import TimedRow, Untimed
 from lanewise.peers import Choice
 from lanewise.testing.definition.benchmark import Benchmark, Row
 from lanewise.testing.described.operator import DescribedBenchmark
-from lanewise.testing.problems.options import Precision
+from lanewise.testing.problems import Precision
 from lanewise.testing.running.sandbox import Died, Sandbox
 
 _SECONDS_FOR_A_ROW = 4 * 3600.0
@@ -86,12 +86,8 @@ class _Bench:
         judged = [each.name for each in (contenders.subject, *contenders.challengers)]
         return Lineup(context, [each.name for each in contenders.peers], judged, contenders.absent)
 
-    def measure(self, row: Row) -> TimedRow | Untimed | None:
-        """None if Ctrl-C came."""
-        try:
-            return self.meter.measure(self.benchmarks[row.operator], row)
-        except KeyboardInterrupt:
-            return None
+    def measure(self, row: Row) -> TimedRow | Untimed:
+        return self.meter.measure(self.benchmarks[row.operator], row)
 
 
 class BenchSession:
@@ -101,29 +97,23 @@ class BenchSession:
         self._runner = Sandbox(request) if has_users_kernel else request.load()
 
     def lineup(self) -> Lineup:
-        try:
-            lineup: Lineup = self._run(_Bench.lineup)
-        except Died as error:
-            raise ValueError(f"an implementation {error} while loading") from error
+        runner = self._runner
+        lineup: Lineup = (
+            runner.load(_Bench.lineup) if isinstance(runner, Sandbox) else runner.lineup()
+        )
         return lineup
 
     def measure(self, row: Row) -> TimedRow | Untimed:
+        if not isinstance(self._runner, Sandbox):
+            return self._runner.measure(row)
         try:
-            outcome: TimedRow | Untimed | None = self._run(_Bench.measure, row)
+            outcome: TimedRow | Untimed = self._runner.run(_SECONDS_FOR_A_ROW, _Bench.measure, row)
         except Died as error:
-            if error.status != -signal.SIGTERM:
-                return Untimed(row.name, f"the process that timed it {error}", failed=True)
-            outcome = None
-        if outcome is None:
-            raise KeyboardInterrupt
+            if error.status == -signal.SIGTERM:
+                raise KeyboardInterrupt from None
+            return Untimed(row.name, f"the process that timed it {error}", failed=True)
         return outcome
 
     def close(self) -> None:
         if isinstance(self._runner, Sandbox):
             self._runner.close()
-
-    def _run(self, job: Callable[..., Any], *arguments: Any) -> Any:
-        if not isinstance(self._runner, Sandbox):
-            return job(self._runner, *arguments)
-        self._runner.submit(_SECONDS_FOR_A_ROW, job, *arguments)
-        return self._runner.result()

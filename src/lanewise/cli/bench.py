@@ -7,33 +7,30 @@ import secrets
 import signal
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from lanewise.bench import catalogue, records, report
 from lanewise.bench.catalogue import is_fused_row
-from lanewise.bench.results import TimedRow, Untimed
+from lanewise.bench.records import TimedRow, Untimed
 from lanewise.bench.session import BenchRequest, BenchSession
 from lanewise.cli import options
-from lanewise.cli.check import Accumulator, Tf32, precision_of
+from lanewise.cli.options import OUTPUT, WHAT, option
 from lanewise.cli.saving import Force, output_files
 from lanewise.formats import format_of
 from lanewise.peers import PEERS, Choice
 from lanewise.system.machine import usable_cpus
 from lanewise.testing.definition.benchmark import Row
 from lanewise.testing.described.operator import DescribedBenchmark
+from lanewise.testing.problems import Precision
 from lanewise.testing.problems.grading import Grading, grade, is_problem
-from lanewise.testing.problems.options import Precision
 
-_ROWS, _TIMING, _OUTPUT = "Rows", "Timing", "Output"
+_ROWS, _TIMING = "Rows", "Timing"
 _INTERRUPTED = "the run was interrupted"
 _INTERRUPTED_STATUS = 130
-
-
-def _option(panel: str, name: str, description: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=description, metavar=metavar, rich_help_panel=panel)
 
 
 Operators = Annotated[
@@ -45,8 +42,8 @@ Operators = Annotated[
 ]
 Impls = Annotated[
     list[str] | None,
-    _option(
-        "What to run",
+    option(
+        WHAT,
         "--impl",
         f"A peer ({', '.join(PEERS)}), a Python function (file.py:name, module:name) or a C symbol "
         "(lib.so:name, with --abi). Repeat it to time others beside the first. Default: Lanewise.",
@@ -55,28 +52,28 @@ Impls = Annotated[
 ]
 Versus = Annotated[
     str | None,
-    _option(_TIMING, "--vs", "The peers to time beside it. Default: all installed.", "PEER,..."),
+    option(_TIMING, "--vs", "The peers to time beside it. Default: all installed.", "PEER,..."),
 ]
-Plans = Annotated[bool, _option(_TIMING, "--plans", "Call Lanewise through prebuilt plans.")]
-Tune = Annotated[bool, _option(_TIMING, "--tune", "Let Lanewise tune itself on each row first.")]
-Threads = Annotated[int, _option(_TIMING, "--threads", "Threads for every contender.", "N")]
+Plans = Annotated[bool, option(_TIMING, "--plans", "Call Lanewise through prebuilt plans.")]
+Tune = Annotated[bool, option(_TIMING, "--tune", "Let Lanewise tune itself on each row first.")]
+Threads = Annotated[int, option(_TIMING, "--threads", "Threads for every contender.", "N")]
 MinTime = Annotated[
-    float, _option(_TIMING, "--min-time", "The least time of one repetition.", "SECONDS")
+    float, option(_TIMING, "--min-time", "The least time of one repetition.", "SECONDS")
 ]
-Repetitions = Annotated[int, _option(_TIMING, "--repetitions", "Turns for each contender.", "N")]
-Full = Annotated[bool, _option(_ROWS, "--full", "Run every row, which takes some minutes.")]
+Repetitions = Annotated[int, option(_TIMING, "--repetitions", "Turns for each contender.", "N")]
+Full = Annotated[bool, option(_ROWS, "--full", "Run every row, which takes some minutes.")]
 Filter = Annotated[
-    str | None, _option(_ROWS, "--filter", "Run the rows of --full whose name matches.", "REGEX")
+    str | None, option(_ROWS, "--filter", "Run the rows of --full whose name matches.", "REGEX")
 ]
 Shape = Annotated[
-    str | None, _option(_ROWS, "--shape", "The first argument's shape, as 1x64x56x56.", "SHAPE")
+    str | None, option(_ROWS, "--shape", "The first argument's shape, as 1x64x56x56.", "SHAPE")
 ]
-List = Annotated[bool, _option(_ROWS, "--list", "Print the rows' names and stop.")]
+List = Annotated[bool, option(_ROWS, "--list", "Print the rows' names and stop.")]
 Json = Annotated[
-    Path | None, _option(_OUTPUT, "--json", "Save every time in Google Benchmark's schema.", "FILE")
+    Path | None, option(OUTPUT, "--json", "Save every time in Google Benchmark's schema.", "FILE")
 ]
-Plot = Annotated[Path | None, _option(_OUTPUT, "--plot", "Save a chart: .png, .svg, .pdf.", "FILE")]
-Markdown = Annotated[bool, _option(_OUTPUT, "--markdown", "Print the table as Markdown.")]
+Plot = Annotated[Path | None, option(OUTPUT, "--plot", "Save a chart: .png, .svg, .pdf.", "FILE")]
+Markdown = Annotated[bool, option(OUTPUT, "--markdown", "Print the table as Markdown.")]
 
 
 def bench(
@@ -97,8 +94,8 @@ def bench(
     threads: Threads = 1,
     min_time: MinTime = 0.005,
     repetitions: Repetitions = 9,
-    accumulator: Accumulator = None,
-    tf32: Tf32 = False,
+    accumulator: options.Accumulator = None,
+    tf32: options.Tf32 = False,
     json: Json = None,
     plot: Plot = None,
     markdown: Markdown = False,
@@ -124,13 +121,11 @@ def bench(
             operators or [], choices, names, min_time, repetitions, full or pattern is not None
         )
         if any(map(is_problem, request.operators)):
-            unsuited = {"abi": abi, "fix": fix, "target": target, "shape": shape, "plans": plans}
-            options.refuse({**unsuited, "tune": tune}, "is not for a PyTorch problem")
-            request = _for_problem(request, precision_of(dtype, accumulator, tf32))
+            unsuited = partial(options.refuse, "is not for a PyTorch problem")
+            unsuited(abi=abi, fix=fix, target=target, shape=shape, plans=plans, tune=tune)
+            request = _for_problem(request, Precision.of(dtype, accumulator, tf32))
         else:
-            options.refuse(
-                {"accumulator": accumulator, "tf32": tf32}, "is only for a PyTorch problem"
-            )
+            options.refuse("is only for a PyTorch problem", accumulator=accumulator, tf32=tf32)
         benchmarks = request.benchmarks()
         chosen = catalogue.select(
             list(benchmarks.values()),
@@ -151,10 +146,8 @@ def bench(
         _require_within("--threads", threads, 1, usable_cpus())
         _require_within("--min-time", min_time, 0, 60)
         _require_within("--repetitions", repetitions, 1, 10_000)
-        outputs = output_files(
-            [json, plot],
-            [*impls, *(operators or ()), *(versus or "").replace(",", " ").split()],
-            force,
+        saved, image = output_files(
+            [json, plot], [*impls, *request.operators, *(names or ())], force
         )
         if plot:
             from lanewise.bench import plot as chart
@@ -173,10 +166,10 @@ def bench(
         was_interrupted = any(row.reason == _INTERRUPTED for row in untimed)
         failed = any(row.failed for row in untimed)
         failed |= any(row.is_wrong(name) for row in outcomes for name in judged)
-        if json and (outcomes or failed):
-            records.write(outputs[json], context, outcomes, untimed)
-        if plot and outcomes:
-            chart.draw(outputs[plot], outcomes, report.describe(context))
+        if saved and (outcomes or failed):
+            records.write(saved, context, outcomes, untimed)
+        if image and outcomes:
+            chart.draw(image, outcomes, report.describe(context))
         if not (failed or was_interrupted):
             _require_work(outcomes, untimed, judged)
     raise typer.Exit(_INTERRUPTED_STATUS if was_interrupted else int(failed))

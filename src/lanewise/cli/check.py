@@ -7,37 +7,32 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import progress as bars
 from rich.console import Console
 
 from lanewise.cli import options
+from lanewise.cli.options import OUTPUT, PROBLEMS, WHAT, option
 from lanewise.cli.saving import Force, output_files
-from lanewise.formats import format_of
 from lanewise.outputs.file import OutputFile
 from lanewise.peers import PEERS, Choice
 from lanewise.runtime.selection import target_named
 from lanewise.targets import TARGETS
 from lanewise.targets.embedded import EMBEDDED_TARGETS
 from lanewise.testing.definition.cases import CHECKS
-from lanewise.testing.judging.standard import WAIVERS, parse_waivers
-from lanewise.testing.problems import folder
+from lanewise.testing.families import LIBRARIES, NAMED, definitions_named
+from lanewise.testing.judging.faults import WAIVERS, parse_waivers
+from lanewise.testing.problems import Precision, folder
 from lanewise.testing.problems.grading import Grading, grade, is_problem
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.reports import terminal
 from lanewise.testing.reports.report import Report, printable
-from lanewise.testing.request import LIBRARIES, NAMED, CheckRequest, definitions_named
-from lanewise.testing.session import Progress, Session
+from lanewise.testing.session import CheckRequest, Progress, Session
 
-_STANDARD, _CASES, _OUTPUT = "What counts as right", "Cases", "Output"
-_PROBLEMS = "PyTorch problems"
-
-
-def _option(panel: str, name: str, description: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=description, metavar=metavar, rich_help_panel=panel)
+_STANDARD, _CASES = "What counts as right", "Cases"
 
 
 Operators = Annotated[
@@ -50,8 +45,8 @@ Operators = Annotated[
 ]
 Impls = Annotated[
     list[str] | None,
-    _option(
-        "What to run",
+    option(
+        WHAT,
         "--impl",
         f"A peer ({', '.join(PEERS)}), `peers` for all, a Python function (file.py:name, "
         "module:name) or a C symbol (lib.so:name, with --abi). For a problem: answer.py, or a "
@@ -61,37 +56,33 @@ Impls = Annotated[
 ]
 Like = Annotated[
     str | None,
-    _option(_STANDARD, "--like", f"Judge by the conventions of {', '.join(LIBRARIES)}.", "PEER"),
+    option(_STANDARD, "--like", f"Judge by the conventions of {', '.join(LIBRARIES)}.", "PEER"),
 ]
 Waive = Annotated[
     list[str] | None,
-    _option(_STANDARD, "--waive", f"Allow any of {', '.join(WAIVERS)}. Repeatable.", "POINT"),
+    option(_STANDARD, "--waive", f"Allow any of {', '.join(WAIVERS)}. Repeatable.", "POINT"),
 ]
-RequireAll = Annotated[bool, _option(_STANDARD, "--require-all", "Fail if a case is not covered.")]
-Seed = Annotated[int | None, _option(_CASES, "--seed", "Default: a new one, printed.", "N")]
-Only = Annotated[str | None, _option(_CASES, "--only", f"One of {', '.join(CHECKS)}.", "CHECK")]
+RequireAll = Annotated[bool, option(_STANDARD, "--require-all", "Fail if a case is not covered.")]
+Seed = Annotated[int | None, option(_CASES, "--seed", "Default: a new one, printed.", "N")]
+Only = Annotated[str | None, option(_CASES, "--only", f"One of {', '.join(CHECKS)}.", "CHECK")]
 Limit = Annotated[
     list[str] | None,
-    _option(
+    option(
         _CASES,
         "--limit",
         "The greatest length of a named extent, as n=1024, or FIRST:LAST:STEP. Repeatable.",
         "NAME=N",
     ),
 ]
-Exhaustive = Annotated[bool, _option(_CASES, "--exhaustive", "Try all 2^32 float32 values.")]
+Exhaustive = Annotated[bool, option(_CASES, "--exhaustive", "Try all 2^32 float32 values.")]
 Timeout = Annotated[
-    float | None, _option(_CASES, "--timeout", "How long a call may take before it is a hang.", "S")
+    float | None, option(_CASES, "--timeout", "How long a call may take before it is a hang.", "S")
 ]
 AnyShape = Annotated[
-    bool, _option(_PROBLEMS, "--any-shape", "Fail an answer that is wrong at other shapes too.")
+    bool, option(PROBLEMS, "--any-shape", "Fail an answer that is wrong at other shapes too.")
 ]
-Accumulator = Annotated[
-    str | None, _option(_PROBLEMS, "--accumulator", "The type of sums. Default: float32.", "TYPE")
-]
-Tf32 = Annotated[bool, _option(_PROBLEMS, "--tf32", "Allow products in TF32.")]
-Json = Annotated[Path | None, _option(_OUTPUT, "--json", "Save the report as JSON.", "FILE")]
-Html = Annotated[Path | None, _option(_OUTPUT, "--html", "Save the report as one page.", "FILE")]
+Json = Annotated[Path | None, option(OUTPUT, "--json", "Save the report as JSON.", "FILE")]
+Html = Annotated[Path | None, option(OUTPUT, "--html", "Save the report as one page.", "FILE")]
 
 
 def check(
@@ -111,8 +102,8 @@ def check(
     exhaustive: Exhaustive = False,
     timeout: Timeout = None,
     any_shape: AnyShape = False,
-    accumulator: Accumulator = None,
-    tf32: Tf32 = False,
+    accumulator: options.Accumulator = None,
+    tf32: options.Tf32 = False,
     json: Json = None,
     html: Html = None,
     force: Force = False,
@@ -122,54 +113,42 @@ def check(
     Exit status 1 means that a result was wrong, and 2 that it could not be judged.
     """
     with options.refusing_bad_calls():
-        if any(map(is_problem, operators or [])):
-            unsuited: dict[str, object] = {
-                "abi": abi,
-                "fix": fix,
-                "target": target,
-                "like": like,
-                "waive": waive,
-            }
-            unsuited |= {"require-all": require_all, "only": only, "limit": limit}
-            options.refuse({**unsuited, "exhaustive": exhaustive}, "is not for a PyTorch problem")
-            grading = Grading(
-                precision_of(dtype, accumulator, tf32),
-                "torch" if arrays == "numpy" else arrays,
-                any_shape,
-                secrets.randbelow(10**6) if seed is None else seed,
-                timeout,
-            )
-            outputs = output_files([json, html], force=force)
-            files = (outputs[path] if path else None for path in (json, html))
-            raise typer.Exit(_grade(operators or [], impls or [], grading, seed is None, *files))
-        options.refuse(
-            {"any-shape": any_shape, "accumulator": accumulator, "tf32": tf32},
-            "is only for a PyTorch problem, such as problem.py",
-        )
+        operators, impls, is_seed_free = operators or [], impls or [], seed is None
+        seed = secrets.randbelow(10**6) if seed is None else seed
+        if any(map(is_problem, operators)):
+            unsuited = partial(options.refuse, "is not for a PyTorch problem")
+            unsuited(abi=abi, fix=fix, target=target, like=like, waive=waive)
+            unsuited(require_all=require_all, only=only, limit=limit, exhaustive=exhaustive)
+            precision = Precision.of(dtype, accumulator, tf32)
+            kind = "torch" if arrays == "numpy" else arrays
+            grading = Grading(precision, kind, any_shape, seed, timeout)
+            files = output_files([json, html], force=force)
+            raise typer.Exit(_grade(operators, impls, grading, is_seed_free, *files))
+        why = "is only for a PyTorch problem, such as problem.py"
+        options.refuse(why, any_shape=any_shape, accumulator=accumulator, tf32=tf32)
+        fixed = options.parse_fixed(fix)
         request = CheckRequest(
-            operators=definitions_named(
-                operators or [], dict(map(_parse_limit, limit or [])), options.parse_fixed(fix)
-            ),
+            operators=definitions_named(operators, dict(map(_parse_limit, limit or [])), fixed),
             dtype=dtype,
-            fixed=options.parse_fixed(fix),
+            fixed=fixed,
             waived=parse_waivers(waive or []),
             like=like,
             only=only,
             exhaustive=exhaustive,
             require_all=require_all,
-            seed=secrets.randbelow(10**6) if seed is None else seed,
+            seed=seed,
             timeout=timeout,
             may_skip="peers" in impls if impls else not target,
         )
-        outputs = output_files([json, html], [*(impls or []), *(operators or [])], force)
-        common = Choice(arrays=arrays, fixed=request.fixed, assumed=request.assumed)
+        files = output_files([json, html], [*impls, *operators], force)
+        common = Choice(arrays=arrays, fixed=fixed, assumed=request.assumed)
         choices = [
-            replace(common, impl=impl, abi=options.abi_for(impl, impls or [], abi), target=on)
-            for impl, on in _subjects(impls or [], target, arrays)
+            replace(common, impl=impl, abi=options.abi_for(impl, impls, abi), target=on)
+            for impl, on in _subjects(impls, target, arrays)
         ]
         with _progress_bar() as progress:
             report = Session(request, progress).run(choices)
-        _publish(report, *(outputs[path] if path else None for path in (json, html)))
+        _publish(report, *files)
     raise typer.Exit(report.status)
 
 
@@ -206,11 +185,6 @@ def _grade(
         book = folder.grade_folder(path, Path(answers[0]), grading, earlier, save, progress)
     _echo(str(book))
     return book.status
-
-
-def precision_of(dtype: str | None, accumulator: str | None, tf32: bool) -> Precision:
-    stored, summed = (format_of(each or "float32").name for each in (dtype, accumulator))
-    return Precision(stored, summed, tf32)
 
 
 def _publish(report: Report, json: OutputFile | None, html: OutputFile | None) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from lanewise.bench import records
+from lanewise.bench.records import Change, changes, row_filter
 from lanewise.bench.report import as_text, duration
-from lanewise.bench.results import Change, changes, row_filter
 from lanewise.cli.options import refusing_bad_calls
 
 _CONDITIONS = ("subject", "cpu", "gpu", "target", "threads", "plans")

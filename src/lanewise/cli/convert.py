@@ -143,10 +143,10 @@ def _refuse_idle_options(recipe: ModelRecipe) -> None:
         raise ValueError(f"{option} is for quantizing, but --to {recipe.to} casts")
 
 
-def _json_output(path: Path, conversion: Conversion, force: bool) -> OutputFile:
+def _json_output(path: Path, conversion: Conversion, force: bool) -> OutputFile | None:
     if real_path(path).is_relative_to(real_path(conversion.out)):
         raise ValueError(f"--json {path} must lie outside the output {conversion.out}")
-    return output_files([path], force=force, inputs=conversion.contents.inputs)[path]
+    return output_files([path], force=force, inputs=conversion.contents.inputs)[0]
 
 
 @contextmanager

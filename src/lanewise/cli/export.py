@@ -65,7 +65,7 @@ def export(
         fixed, extents = parse_fixed(fix), None if shape is None else _parse_shape(shape)
         exported = exporting.export(names, target, dtype, fixed, prefix, extents, optimize)
         output.mkdir(parents=True, exist_ok=True)
-        code, header = output_files(paths, force=force).values()
+        code, header = filter(None, output_files(paths, force=force))
         # The header shows whose the object is, so the object must never be there without it.
         write_together({header: exported.header.encode(), code: exported.object})
     typer.echo("\n".join(printable(str(file.path)) for file in (code, header)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Literal
 
@@ -19,18 +19,17 @@ from lanewise.peers import Choice
 from lanewise.peers.base import NotInstalled
 from lanewise.peers.loading import registered_name, resolve
 
+WHAT, PROBLEMS, OUTPUT = "What to run", "PyTorch problems", "Output"
+
+
+def option(panel: str, name: str, description: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, help=description, metavar=metavar, rich_help_panel=panel)
+
 
 def _what(description: str, metavar: str) -> Any:
-    return typer.Option(help=description, metavar=metavar, rich_help_panel="What to run")
+    return typer.Option(help=description, metavar=metavar, rich_help_panel=WHAT)
 
 
-Operators = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[OP]...",
-        help=f"Any of {', '.join(OPERATORS)}, or file.py:name of one that you declared.",
-    ),
-]
 Abi = Annotated[str | None, _what("The signature of a C symbol.", "ABI")]
 Arrays = Annotated[
     Literal["numpy", "torch", "torch:cuda"],
@@ -43,11 +42,16 @@ Fix = Annotated[
 ]
 Target = Annotated[str | None, _what("One of the targets that `lanewise info` lists.", "TARGET")]
 
+Accumulator = Annotated[
+    str | None, option(PROBLEMS, "--accumulator", "The type of sums. Default: float32.", "TYPE")
+]
+Tf32 = Annotated[bool, option(PROBLEMS, "--tf32", "Allow products in TF32.")]
 
-def refuse(given: Mapping[str, object], why: str) -> None:
+
+def refuse(why: str, **given: object) -> None:
     """Refuses the first of these options that has a value."""
     for name in filter(given.get, given):
-        raise ValueError(f"--{name} {why}")
+        raise ValueError(f"--{name.replace('_', '-')} {why}")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -32,12 +32,12 @@ _END_BYTES = 1 << 16
 
 
 def output_files(
-    paths: Iterable[Path | None],
+    paths: Sequence[Path | None],
     references: Iterable[str | None] = (),
     force: bool = False,
     inputs: Iterable[Path] = (),
-) -> dict[Path, OutputFile]:
-    """An output for each path that is given. `references` are such as `kernel.py:name`."""
+) -> list[OutputFile | None]:
+    """An output for each path, and None for None. `references` are such as `kernel.py:name`."""
     inputs = [*inputs, *(file for each in references if each for file in _files_named(each))]
     outputs: dict[Path, OutputFile] = {}
     for path in filter(None, paths):
@@ -48,7 +48,7 @@ def output_files(
             if output.real.exists():
                 _check_replaceable(output, force)
         outputs[path] = output
-    return outputs
+    return [outputs[path] if path else None for path in paths]
 
 
 def _check_replaceable(output: OutputFile, force: bool) -> None:

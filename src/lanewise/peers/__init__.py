@@ -69,7 +69,7 @@ class Choice:
             raise ValueError(f"--abi {self.abi} needs a C symbol: --impl lib.so:name")
         try:
             if self.target in EMBEDDED_TARGETS:
-                return _load("emulated:Emulated", self.target)
+                return _load("c_abi:Emulated", self.target)
             if self.impl is None or self.impl == "unfused":
                 return _load("own:Unfused" if self.impl else "own:Lanewise", self)
             if self.impl in PEERS or self.impl in FUSION_PEERS:

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from lanewise.formats import format_of
 from lanewise.reference.bits import Array, codes
 from lanewise.reference.casting import cast
-from lanewise.reference.summation import reduce_sum
+from lanewise.reference.reduction import reduce_sum
 
 ELEMENTARY = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "power", "cbrt", "hypot"}

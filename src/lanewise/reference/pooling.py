@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from lanewise.formats import FORMATS, Format, format_of
-from lanewise.reference.armq import FixedPoint
 from lanewise.reference.bits import FLOATS, Array, from_ranks, operand, ranks
-from lanewise.reference.casting import cast
-from lanewise.reference.estimates import (
-    Estimate,
-    largest_exponent,
-    tree_sum,
-    widen,
-)
-from lanewise.reference.rounding import named_rounding, round_halves
+from lanewise.reference.casting import cast, named_rounding, round_halves
 from lanewise.reference.windows import GatheredCells, WindowGrid
 
 _NUMBERS = (*FLOATS, *(name for name, format in FORMATS.items() if format.is_integer))
 _TYPES = (*_NUMBERS, "bool")
 
 _Statistic = Literal["sum", "mean", "root_mean_square", "root_sum_square"]
+
+_L2: dict[bool, _Statistic] = {True: "root_mean_square", False: "root_sum_square"}
 
 
 class Arithmetic(Protocol):
@@ -56,35 +50,27 @@ def max_pool(
     return (values, *indices) if return_indices else values
 
 
-def avg_pool(
-    x: object,
-    *args: Any,
-    count_padding: bool = True,
-    rounding: str | None = None,
-    zero_point: int = 0,
-    arithmetic: Arithmetic | None = None,
-    **geometry: Any,
-) -> Array:
+def avg_pool(x: object, *args: Any, **options: Any) -> Array:
     """Σx / D. Of the float results that are right (see `avg_pool_exact`), this is the nearest."""
-    array, _ = operand(x)
-    windows = WindowGrid(array.shape, *args, **geometry)
-    return _pool(array, windows, "mean", count_padding, rounding, zero_point, arithmetic)
+    return _nearest(_pool(x, "mean", *args, **options))
 
 
-def l2_pool(
-    x: object,
-    *args: Any,
-    count_padding: bool = True,
-    rounding: str | None = None,
-    zero_point: int = 0,
-    arithmetic: Arithmetic | None = None,
-    mean: bool = True,
-    **geometry: Any,
-) -> Array:
+def l2_pool(x: object, *args: Any, mean: bool = True, **options: Any) -> Array:
     """sqrt(Σx² / D), or sqrt(Σx²). For floats, see also `l2_pool_exact`."""
-    array, _ = operand(x)
-    windows = WindowGrid(array.shape, *args, **geometry)
-    return _pool(array, windows, _l2(mean), count_padding, rounding, zero_point, arithmetic)
+    return _nearest(_pool(x, _L2[mean], *args, **options))
+
+
+def avg_pool_exact(x: object, *args: Any, **options: Any) -> Any:
+    """The `Estimate` of what `avg_pool` of floats, with the same arguments, may give."""
+    return _pool(operand(x, FLOATS)[0], "mean", *args, **options)
+
+
+def l2_pool_exact(x: object, *args: Any, mean: bool = True, **options: Any) -> Any:
+    return _pool(operand(x, FLOATS)[0], _L2[mean], *args, **options)
+
+
+def _nearest(result: Array | Estimate) -> Array:
+    return result.rounded() if isinstance(result, Estimate) else result
 
 
 def sum_pool(x: object, *args: Any, dtype: object = None, **geometry: Any) -> Array:
@@ -131,43 +117,6 @@ def _without_overflow(x: Array, format: Format) -> Array:
     return x.astype(object if format.size >= 4 else np.int64)
 
 
-def avg_pool_exact(x: object, *args: Any, **options: Any) -> Estimate:
-    """What `avg_pool` of floats, with the same arguments, may give."""
-    return _exact(x, "mean", *args, **options)
-
-
-def l2_pool_exact(x: object, *args: Any, mean: bool = True, **options: Any) -> Estimate:
-    """What `l2_pool` of floats, with the same arguments, may give."""
-    return _exact(x, _l2(mean), *args, **options)
-
-
-def _l2(mean: bool) -> _Statistic:
-    return "root_mean_square" if mean else "root_sum_square"
-
-
-def _exact(
-    x: object,
-    statistic: _Statistic,
-    *args: Any,
-    count_padding: bool = True,
-    rounding: str | None = None,
-    zero_point: int = 0,
-    arithmetic: Arithmetic | None = None,
-    **geometry: Any,
-) -> Estimate:
-    array, format = operand(x, FLOATS)
-    _refuse_integer_options(format, rounding, zero_point, arithmetic)
-    windows = WindowGrid(array.shape, *args, **geometry)
-    return _estimate(array, format, windows, statistic, count_padding)
-
-
-def _refuse_integer_options(
-    format: Format, rounding: str | None, zero_point: int, arithmetic: Arithmetic | None
-) -> None:
-    if rounding is not None or zero_point or arithmetic is not None:
-        raise ValueError(f"rounding, zero_point and arithmetic are for integers, not {format}")
-
-
 def _divisor(cells: GatheredCells, statistic: _Statistic, count_padding: bool) -> Array:
     if statistic in ("sum", "root_sum_square"):
         return np.ones_like(cells.real)
@@ -175,18 +124,21 @@ def _divisor(cells: GatheredCells, statistic: _Statistic, count_padding: bool) -
 
 
 def _pool(
-    x: Array,
-    windows: WindowGrid,
+    given: object,
     statistic: _Statistic,
-    count_padding: bool,
-    rounding: str | None,
-    zero_point: int,
-    arithmetic: Arithmetic | None,
-) -> Array:
-    _, format = operand(x, _NUMBERS)
+    *args: Any,
+    count_padding: bool = True,
+    rounding: str | None = None,
+    zero_point: int = 0,
+    arithmetic: Arithmetic | None = None,
+    **geometry: Any,
+) -> Array | Estimate:
+    x, format = operand(given, _NUMBERS)
+    windows = WindowGrid(x.shape, *args, **geometry)
     if format.kind == "float":
-        _refuse_integer_options(format, rounding, zero_point, arithmetic)
-        return _estimate(x, format, windows, statistic, count_padding).rounded()
+        if rounding is not None or zero_point or arithmetic is not None:
+            raise ValueError(f"rounding, zero_point and arithmetic are for integers, not {format}")
+        return _estimate(x, format, windows, statistic, count_padding)
     mode = named_rounding(rounding, "nearest_away")
     if not format.lowest <= zero_point <= format.highest:
         raise ValueError(f"zero_point={zero_point!r} does not fit in {format}")
@@ -227,13 +179,132 @@ def _estimate(
     def reduce(cells: GatheredCells) -> list[Array]:
         divisor = _divisor(cells, statistic, count_padding)
         # Each window is scaled to about 1, so that no sum or square leaves the type's range.
-        exponent = largest_exponent(cells.values) if format.size == 8 else np.int32(0)
-        values = np.ldexp(cells.values, -exponent) if format.size == 8 else cells.values
+        values, exponent = cells.values, np.int32(0)
+        if format.size == 8:
+            _, exponent = np.frexp(np.where(np.isfinite(values), np.abs(values), 0).max(axis=0))
+            values = np.ldexp(values, -exponent)
         if statistic in ("sum", "mean"):
-            value, scale = tree_sum(values) / divisor, tree_sum(np.abs(values)) / divisor
+            value, scale = _tree_sum(values) / divisor, _tree_sum(np.abs(values)) / divisor
         else:
-            value = scale = np.sqrt(tree_sum(values * values) / divisor)
+            value = scale = np.sqrt(_tree_sum(values * values) / divisor)
         return [np.ldexp(value, exponent), np.ldexp(scale, exponent), cells.real]
 
+    # This type has 11 or more bits to spare, where the system has one.
+    wide = cast(x, "float64").astype(np.longdouble if format.size == 8 else np.float64)
     with np.errstate(all="ignore"):
-        return Estimate(format, *windows.map(widen(x, format), 0, reduce))
+        return Estimate(format, *windows.map(wide, 0, reduce))
+
+
+# The exact value of a float pool, and how far a result may be from it
+
+
+LONG_DOUBLE_IS_WIDER = np.finfo(np.longdouble).nmant > 52
+"""On Windows and Apple silicon a long double is only a float64."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Arrays shaped like the result, in float64, or in long double for a float64 pool."""
+
+    format: Format
+    value: Array
+    """The exact value, to within 1/1000 of `slack`, or 1/4 if it is no wider than the result."""
+    scale: Array
+    """What error bounds are relative to: Σ|x| / D for an average, and the value for L2."""
+    cells: Array
+    """The number of real cells in the window."""
+
+    @property
+    def slack(self) -> Array:
+        """The error that Lanewise allows before the last rounding."""
+        return np.asarray(self.scale * 2.0 ** (-46 if self.format.size == 8 else -19))
+
+    def rounded(self) -> Array:
+        """The value in the result's type."""
+        return self._narrow(self.value)
+
+    def allowed(self, slack: Array | None = None) -> Array:
+        """The greatest error, which is `slack` (by default Lanewise's) plus half a last place."""
+        slack = self.slack if slack is None else slack
+        if self.format.size == 8 and not LONG_DOUBLE_IS_WIDER:
+            slack = slack + np.where(self.scale > 0, 2.0**-1074, 0)  # The value itself was rounded.
+        least_normal = np.ldexp(self.value.dtype.type(1), 1 - self.format.bias)
+        binade = np.frexp(np.maximum(np.abs(self.value) + slack, least_normal))[1] - 1
+        half_place = np.ldexp(self.value.dtype.type(0.5), binade - self.format.fraction_bits)
+        return np.asarray(slack + half_place)
+
+    def accepts(self, result: Array, slack: Array | None = None) -> Array:
+        """Where `result` is close enough, with the right infinity, NaN or zero."""
+        slack = self.slack if slack is None else slack
+        actual = cast(result, "float64")
+        with np.errstate(invalid="ignore"):
+            good = np.abs(actual - self.value) <= self.allowed(slack)
+            outermost = self._narrow(self.value + np.copysign(slack, self.value))
+            good |= np.isinf(actual) & (actual == cast(outermost, "float64"))
+            cannot_be_negative = (self.value >= slack) & ~np.signbit(self.value)
+            good &= ~((actual == 0) & np.signbit(actual) & cannot_be_negative)
+        special = (actual == self.value) | (np.isnan(actual) & np.isnan(self.value))
+        return np.asarray(np.where(np.isfinite(self.value), good, special))
+
+    def _narrow(self, value: Array) -> Array:
+        with np.errstate(over="ignore", under="ignore"):
+            return cast(value.astype(np.float64), self.format)
+
+
+def _tree_sum(terms: Array) -> Array:
+    """The sum along the first axis, in pairs, so that the error grows with the logarithm."""
+    while len(terms) > 1:
+        half = len(terms) // 2
+        terms = np.concatenate([terms[:half] + terms[half : 2 * half], terms[2 * half :]])
+    return np.asarray(terms[0] + 0.0)  # A zero sum is +0.
+
+
+# Arm Compute Library 17.09's QS8 and QS16 arithmetic, on raw values held in int64
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    """Values raw / 2^p, which saturate at every step."""
+
+    format: Format
+    p: int
+
+    def __post_init__(self) -> None:
+        if self.format.name not in ("int8", "int16"):
+            raise ValueError(f"arithmetic takes int8 or int16, not {self.format}")
+        if not 1 <= self.p <= 8 * self.format.size - 2:
+            raise ValueError(f"fractional_bits={self.p} is out of range for {self.format}")
+
+    def mean(self, terms: Array, divisor: Array) -> Array:
+        """The saturating sum along the first axis, times the rounded reciprocal of `divisor`."""
+        total = np.zeros_like(terms[0])
+        for term in terms:
+            total = self._saturate(total + term)
+        inverse = (1 / divisor.astype(np.float32)).astype(np.float64)
+        return self._multiply(total, np.floor(inverse * 2**self.p + 0.5).astype(np.int64))
+
+    def root_mean_square(self, terms: Array, divisor: Array) -> Array:
+        mean = self.mean(self._multiply(terms, terms), divisor)
+        inverse = self._inverse_root(mean)
+        quotient = np.sign(inverse) * ((1 << (2 * self.p)) // np.maximum(np.abs(inverse), 1))
+        return np.where(inverse == 0, self.format.highest, self._saturate(quotient))
+
+    def _inverse_root(self, m: Array) -> Array:
+        excess = np.frexp(m)[1] - self.p
+
+        def shift(value: Array, by: Array) -> Array:
+            return self._saturate(np.where(excess < 0, value << by, value >> by))
+
+        # The constant is cast to the storage type, which cannot hold it at the greatest p.
+        three = int(np.int64(3 << self.p).astype(self.format.dtype))
+        a = z = shift(m, np.abs(excess))
+        for _ in range(3 if self.format.size == 1 else 5):
+            correction = self._saturate(three - self._multiply(a, self._multiply(z, z)))
+            z = self._multiply(z, correction) >> 1
+        return shift(z, np.abs(excess) // 2)
+
+    def _multiply(self, x: Array, y: Array) -> Array:
+        return self._saturate((x * y + (1 << (self.p - 1))) >> self.p)
+
+    def _saturate(self, x: Array) -> Array:
+        return np.asarray(np.minimum(np.maximum(x, self.format.lowest), self.format.highest))

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from lanewise.peers.base import Array, Call, Implementation, NotCovered
-from lanewise.testing.definition.cases import Audience, Case, Definition, Sweep
+from lanewise.testing.definition.cases import Case, Definition, Sweep
 from lanewise.testing.definition.expected import Deviation
+from lanewise.testing.families import definitions_named
 from lanewise.testing.judging.examiner import Examiner
-from lanewise.testing.judging.faults import Fault
-from lanewise.testing.judging.standard import Standard
-from lanewise.testing.request import definitions_named
+from lanewise.testing.judging.faults import Fault, Standard
 from lanewise.testing.running.sandbox import Died
 
 BLOCKS = range(0, 1 << 32, 1 << 23)
@@ -36,9 +35,8 @@ def sweep(
         for number, start in enumerate(BLOCKS):
             progress(f"every float32 {settings}", number / len(BLOCKS))
             for each in active:
-                terms = (each.standard.audience, each.standard.waived, each.standard.like)
-                job = (name, terms, each.subject.peer, options, start)
-                each.subject.sandbox.submit(_BLOCK_SECONDS, _suspects, *job)
+                terms = {key: x for key, x in vars(each.standard).items() if key != "definition"}
+                each.subject.sandbox.submit(_BLOCK_SECONDS, _suspects, name, terms, options, start)
             active = [each for each in active if _settle(each, options, start)]
 
 
@@ -86,8 +84,7 @@ def _definition(name: str) -> Definition:
 def _suspects(
     implementation: Implementation,
     name: str,
-    terms: tuple[Audience, tuple[str, ...], str | None],
-    peer: str | None,
+    terms: dict[str, Any],
     options: Mapping[str, Any],
     start: int,
 ) -> tuple[Array, Deviation | None]:
@@ -95,14 +92,14 @@ def _suspects(
 
     It runs in the child, so that the data never crosses a pipe.
     """
-    standard, block = Standard(_definition(name), *terms), _block(start)
+    standard, block = Standard(_definition(name), **terms), _block(start)
     # A bound takes many passes over float64 values, which are far faster within the cache.
     pieces = np.split(block, 1 if standard.definition.tolerance is None else _PIECES)
     suspects, deviations = [], []
     for piece in pieces:
         call = standard.definition.block_call(piece, options)
         if call.arrays[0].size:
-            wrong, deviation = _judge(implementation, standard, peer, call)
+            wrong, deviation = _judge(implementation, standard, call)
             suspects.append(wrong)
             deviations.append(deviation)
     wrong = np.concatenate([block[:0], *suspects])
@@ -110,7 +107,7 @@ def _suspects(
 
 
 def _judge(
-    implementation: Implementation, standard: Standard, peer: str | None, call: Call
+    implementation: Implementation, standard: Standard, call: Call
 ) -> tuple[Array, Deviation | None]:
     x = call.arrays[0]
     if standard.like:
@@ -127,5 +124,5 @@ def _judge(
         return x[:_WITNESSES], None
     if not expected.fits(actual):
         return x[:_WITNESSES], None
-    difference = standard.compare(call, expected, actual, peer)
+    difference = standard.compare(call, expected, actual)
     return x[:0] if difference is None else x[difference.where], expected.deviation(actual)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -19,17 +19,84 @@ from lanewise.peers.function import UserFunction
 from lanewise.system.processes import command_line
 from lanewise.testing import exhaustive
 from lanewise.testing.definition import values
-from lanewise.testing.definition.cases import DENSE, Case, Definition, Sweep
+from lanewise.testing.definition.cases import CHECKS, DENSE, Case, Definition, Sweep
 from lanewise.testing.definition.expected import Expected
 from lanewise.testing.described.operator import Operator
-from lanewise.testing.families import DEFINITIONS
+from lanewise.testing.families import DEFINITIONS, LIBRARIES, NAMED, definitions_named
 from lanewise.testing.judging.evidence import Diagnosis
 from lanewise.testing.judging.examiner import Examiner, Subject
-from lanewise.testing.judging.standard import Standard, highest_rate, parse_waivers
+from lanewise.testing.judging.faults import Standard, highest_rate, parse_waivers
 from lanewise.testing.reports import terminal
 from lanewise.testing.reports.report import Finding, Input, Report, ReportRow, Tried
-from lanewise.testing.request import NAMED, CheckRequest, definitions_named
 from lanewise.testing.running.sandbox import Sandbox
+from lanewise.testing.running.trial import identify
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    operators: Mapping[str, Definition] = field(default_factory=dict)
+    """The keys are the names that the user gave. If it is empty, the implementation decides."""
+    dtype: str | None = None
+    """A type, several with commas, or "all"."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    waived: tuple[str, ...] = ()
+    like: str | None = None
+    only: str | None = None
+    exhaustive: bool = False
+    require_all: bool = False
+    seed: int = 0
+    timeout: float | None = None
+    may_skip: bool = False
+    """Whether a target or a peer may be missing, since the user did not name it."""
+
+    def __post_init__(self) -> None:
+        if self.like is not None and self.like not in LIBRARIES:
+            raise ValueError(f"like={self.like!r} must be one of {', '.join(LIBRARIES)}")
+        if self.only is not None and self.only not in CHECKS:
+            raise ValueError(f"only={self.only!r} must be one of {', '.join(CHECKS)}")
+        if not isinstance(self.seed, int) or self.seed < 0:
+            raise ValueError(f"seed={self.seed!r} must be an integer, 0 or more")
+        if self.timeout is not None and not 0 < self.timeout <= 1e6:
+            raise ValueError(f"timeout={self.timeout!r} must be above 0 and at most 1e6 seconds")
+        if self.exhaustive:
+            self._require_exhaustive_sweep()
+        known = {name for definition in self._candidates for name in definition.options}
+        flags = {name for definition in self._candidates for name in definition.flags}
+        for name in self.fixed.keys() - known:
+            raise ValueError(f"cannot fix {name!r}; choose from {', '.join(sorted(known))}")
+        for name in self.fixed.keys() & flags:
+            if self.fixed[name] not in (True, False):
+                raise ValueError(f"{name}={self.fixed[name]!r} must be True or False")
+
+    @property
+    def formats(self) -> list[Format]:
+        """The types that were asked for by name."""
+        names = [] if self.dtype in (None, "all") else str(self.dtype).split(",")
+        return list(dict.fromkeys(format_of(name.strip()) for name in names))
+
+    @property
+    def assumed(self) -> Mapping[str, Any]:
+        """The options that give the behaviour of the library in `like`."""
+        assumed: dict[str, Any] = {}
+        if self.like is not None:
+            for definition in self._candidates:
+                assumed.update(definition.library_defaults.get(self.like, {}))
+        return assumed
+
+    @property
+    def _candidates(self) -> list[Definition]:
+        return list((self.operators or DEFINITIONS).values())
+
+    def _require_exhaustive_sweep(self) -> None:
+        if len(self.operators) != 1 or not self._candidates[0].exhaustive_options(self.fixed):
+            names = ", ".join(name for name, each in NAMED.items() if each.exhaustive_options({}))
+            raise ValueError(
+                f"--exhaustive is for one operator: {names}, "
+                "or an elementwise Operator of one float32 vector"
+            )
+        if self.dtype and self.formats != [format_of("float32")]:
+            raise ValueError("--exhaustive sweeps float32; --fix dtype=T chooses what it becomes")
+
 
 # The false-alarm rate of the statistical tests is worked out for at most this many.
 MOST_IMPLEMENTATIONS = 16
@@ -74,7 +141,7 @@ class Session:
             label = choice.impl or f"lanewise:{choice.target or 'default'}"
             self._progress(f"loading {label}", 0)
             try:
-                identity = sandbox.identify()
+                identity = sandbox.load(identify)
             except (NotInstalled, ValueError) as error:
                 if choice.impl not in (None, *PEERS) or choice.abi:
                     raise

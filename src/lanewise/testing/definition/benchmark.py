@@ -88,7 +88,6 @@ class Benchmark(ABC):
     """Whether a contender whose output is wrong is timed all the same. It is never ranked."""
     times_first_calls = False
     """Whether each contender's first call, in which it compiles, is reported too."""
-    has_floor = True
     slides = True
     """Whether any run of the flattened inputs of several calls makes a valid input too."""
 

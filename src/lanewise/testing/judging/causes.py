@@ -22,9 +22,8 @@ from lanewise.testing.definition.cases import DENSE, Case
 from lanewise.testing.definition.expected import Expected, Mask, Outputs, is_float, unequal, widen
 from lanewise.testing.judging import patterns
 from lanewise.testing.judging.evidence import Diagnosis, Lengths
-from lanewise.testing.judging.faults import Fault
+from lanewise.testing.judging.faults import Fault, Standard
 from lanewise.testing.judging.patterns import Failure, rms
-from lanewise.testing.judging.standard import Standard
 from lanewise.testing.running.memory import Edge
 
 _SECONDS = 6.0
@@ -128,7 +127,7 @@ class _Inquiry:
             raise _Inconclusive from None
         if (outputs := self._laboratory.outputs(case, expected, edge)) is None:
             raise _Inconclusive
-        difference = self._standard.compare(case.call, expected, outputs, None)
+        difference = self._standard.compare(case.call, expected, outputs)
         return _failure(case, expected, outputs, difference.where if difference else None)
 
     def _changed(self, failure: Failure, number: int, array: Array) -> Failure:

@@ -12,8 +12,7 @@ import numpy as np
 from lanewise.testing.definition.cases import Case, Model
 from lanewise.testing.definition.expected import Expected, Mask, Outputs
 from lanewise.testing.definition.models import FLUSHES, predict, spares_subnormals
-from lanewise.testing.judging.faults import Fault, reproduces, waiver_for
-from lanewise.testing.judging.standard import Standard
+from lanewise.testing.judging.faults import Fault, Standard, reproduces, waiver_for
 
 _MOST_EVIDENCE = 24
 _MOST_WITNESS_ELEMENTS = 1 << 12
@@ -38,10 +37,8 @@ class Diagnosis:
 
 
 class Evidence:
-    """`peer` names the library that is being examined, if it is one."""
-
-    def __init__(self, standard: Standard, peer: str | None) -> None:
-        self._standard, self._peer = standard, peer
+    def __init__(self, standard: Standard) -> None:
+        self._standard = standard
         self._passed: dict[str, tuple[Case, Expected]] = {}
         self._right_outputs: dict[tuple[str, str], tuple[Case, Outputs]] = {}
         self._groups: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
@@ -84,7 +81,7 @@ class Evidence:
             diagnosis = None if stands_alone else spoiled.get((variant, fault.kind))
             if diagnosis is None:
                 is_mystery = fault.kind == "value" and not (cause or fault.convention)
-                waiver = None if self._peer else waiver_for(self._standard, fault)
+                waiver = waiver_for(self._standard, fault)
                 if waiver == "subnormals" and self._spares_subnormals(faults):
                     waiver = None
                 # One mistake may show as wrong values here and as a wrong shape there. Faults with
@@ -130,7 +127,7 @@ class Evidence:
         alike = [each for each in faults if settings_of(each.case) == settings_of(shown.case)]
         for evidence in (faults, alike) if len(alike) < len(faults) else (faults,):
             for model in models:
-                fits = partial(reproduces, model, self._standard, peer=self._peer)
+                fits = partial(reproduces, model, self._standard)
                 if not all(map(fits, evidence)) or self._is_refuted(model, shown.case):
                     continue
                 if model.name != FLUSHES or not self._spares_subnormals(faults):

@@ -16,9 +16,15 @@ from lanewise.testing.definition.cases import Case, with_first
 from lanewise.testing.definition.expected import Expected, Outputs, Refusal, widen
 from lanewise.testing.judging.causes import cause_of
 from lanewise.testing.judging.evidence import Diagnosis, Evidence, settings_of
-from lanewise.testing.judging.faults import Fault, array_names, find_fault, reproduces
+from lanewise.testing.judging.faults import (
+    POINTS_OF_CHECKS,
+    Fault,
+    Standard,
+    array_names,
+    find_fault,
+    reproduces,
+)
 from lanewise.testing.judging.shrink import Shrinker
-from lanewise.testing.judging.standard import POINTS_OF_CHECKS, Standard
 from lanewise.testing.reports.report import ReportRow
 from lanewise.testing.running.memory import Edge
 from lanewise.testing.running.sandbox import Died, Hung, Sandbox
@@ -57,7 +63,7 @@ class Examiner:
         self, subject: Subject, standard: Standard, row: ReportRow, timeout: float | None
     ) -> None:
         self.subject = subject
-        self.standard = standard
+        self.standard = standard = replace(standard, peer=subject.peer)
         self.row = row
         self._timeout = timeout
         self._hangs = 0
@@ -66,7 +72,7 @@ class Examiner:
         self._declined: dict[str, str] = {}
         self._plainest: tuple[Case, Expected] | None = None
         self._abandoned: set[str] = set()
-        self._evidence = Evidence(standard, subject.peer)
+        self._evidence = Evidence(standard)
         self._is_users = standard.audience.origin == "user"
         self._to_repeat: dict[str, Case] = {}
         # These count cases by their settings.
@@ -189,7 +195,7 @@ class Examiner:
             return None
         if cause is None and _gives_no_number(fault) != _gives_no_number(original):
             return None
-        if cause is not None and not reproduces(cause, self.standard, fault, self.subject.peer):
+        if cause is not None and not reproduces(cause, self.standard, fault):
             return None
         return fault
 
@@ -240,7 +246,7 @@ class Examiner:
             if isinstance(refusal, NoParameter) or not self._takes_other_values(case, expected):
                 raise refusal
             return Fault(case, "declined", f"declined these values, but not their shape: {refusal}")
-        fault = find_fault(self.standard, case, expected, runs, self.subject.peer)
+        fault = find_fault(self.standard, case, expected, runs)
         if fault is not None and fault.kind == "exception":
             self._restart_if_broken()
             if case.may_decline and not self._takes_other_values(case, expected):
@@ -311,7 +317,7 @@ class Examiner:
         if self._plainest is None:
             return
         run = self._observe(*self._plainest, Placement("neither"))
-        if run and find_fault(self.standard, *self._plainest, [run], self.subject.peer):
+        if run and find_fault(self.standard, *self._plainest, [run]):
             self.restart()
             self._restarts += 1
 

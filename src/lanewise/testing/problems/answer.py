@@ -15,8 +15,8 @@ from lanewise.peers import Choice
 from lanewise.peers.arrays import to_torch
 from lanewise.peers.base import Array, Call, NoParameter, NotAnArray, Prepared
 from lanewise.peers.function import UserFunction
+from lanewise.testing.problems import Precision
 from lanewise.testing.problems.folding import Folding
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem, Sizes, answer_class
 
 

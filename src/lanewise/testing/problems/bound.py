@@ -31,9 +31,8 @@ from lanewise.testing.definition.expected import (
     Outputs,
     rounded,
 )
-from lanewise.testing.problems import rounding, rules
+from lanewise.testing.problems import Precision, rules
 from lanewise.testing.problems.formulas import FORMULAS
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.steps import Interceptor, NoRule, TorchStep
 
 # A matrix of more elements stays in its own type, and a product widens it a strip at a time.
@@ -145,10 +144,10 @@ def _wide_copy(x: Tensor) -> Tensor:
 
 def _near(output: Tensor, deviation: Tensor | None, dtype: torch.dtype) -> Near:
     exact = output.detach().double().contiguous()
-    allowed = torch.zeros_like(exact) if deviation is None else rounding.SIGMAS * deviation
+    allowed = torch.zeros_like(exact) if deviation is None else rules.SIGMAS * deviation
     if not dtype.is_floating_point:
         return Near((from_torch(output.to(dtype)),), exact.numpy(), 0, allowed.numpy())
-    allowed = allowed + rounding.unit(dtype) * exact.abs() + rounding.least_kept(dtype)
+    allowed = allowed + rules.unit(dtype) * exact.abs() + rules.least_kept(dtype)
     allowed = torch.where(exact.isfinite(), allowed, torch.where(exact.isnan(), torch.inf, 0.0))
     with np.errstate(over="ignore"):
         nearest = rounded(exact.numpy(), format_of(dtype))

@@ -15,9 +15,8 @@ from lanewise.peers.base import Array, Call
 from lanewise.testing.definition.cases import Audience, Case, Definition, Model, Sweep
 from lanewise.testing.definition.expected import Expected, Mask, Near, Outputs, widen
 from lanewise.testing.definition.models import narrowings
-from lanewise.testing.problems import bound, values
+from lanewise.testing.problems import Precision, bound, values
 from lanewise.testing.problems.mistakes import Rewriter, StepMistake, mistakes_in
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem, Sizes
 from lanewise.testing.problems.reference import Reference, shrunk, variations
 from lanewise.testing.problems.steps import NoRule

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from lanewise.formats import format_of
 from lanewise.peers.base import NotInstalled
 from lanewise.system.processes import command_line
-from lanewise.testing.problems.options import Precision
+from lanewise.testing.families import NAMED
+from lanewise.testing.problems import Precision
 from lanewise.testing.reports import terminal
 from lanewise.testing.reports.report import Report, ReportRow, printable
-from lanewise.testing.request import NAMED, CheckRequest
-from lanewise.testing.session import Progress, Session
+from lanewise.testing.session import CheckRequest, Progress, Session
 
 if TYPE_CHECKING:
     from lanewise.testing.problems.cases import ProblemDefinition
@@ -122,8 +121,7 @@ def check_problem(
     judged. Its `grades[0]` has both verdicts, and `str` gives all that the command prints. A file
     that cannot be loaded is a `ValueError`.
     """
-    precision = Precision(format_of(dtype).name, format_of(accumulator).name, tf32)
-    grading = Grading(precision, arrays, any_shape, seed, timeout)
+    grading = Grading(Precision.of(dtype, accumulator, tf32), arrays, any_shape, seed, timeout)
     return grade(Path(problem), [os.fspath(answer)], grading)
 
 

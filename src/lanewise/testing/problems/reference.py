@@ -19,9 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lanewise.peers.arrays import from_torch, to_torch
 from lanewise.peers.base import Array
 from lanewise.testing.definition.expected import Near
-from lanewise.testing.problems import bound, folding
+from lanewise.testing.problems import Precision, bound, folding
 from lanewise.testing.problems.answer import Setup, Slot
-from lanewise.testing.problems.options import Precision
 from lanewise.testing.problems.problem import Problem, Sizes
 from lanewise.testing.problems.steps import Interceptor, IsRandom, NoRule, TorchStep
 

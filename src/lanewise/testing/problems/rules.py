@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -16,10 +17,100 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lanewise.testing.problems import rounding
-from lanewise.testing.problems.options import Precision
-from lanewise.testing.problems.rounding import SIGMAS, SINGLE, UNIFORM, Likeness
+from lanewise.testing.problems import Precision
 from lanewise.testing.problems.steps import NoRule, TorchStep
+
+# How much error one step adds, as a standard deviation. docs/bounds.md derives each formula.
+
+
+SIGMAS = 6
+"""An output passes within this many standard deviations."""
+
+SINGLE = 2.0**-24
+"""The unit roundoff of float32, in which every type's functions and products are evaluated."""
+
+UNIFORM = 1 / math.sqrt(3)
+"""The standard deviation of an error that is spread evenly over -1 to 1."""
+
+# No kernel adds more terms than this into one accumulator. One that did would lose most of them.
+_LONGEST_CHAIN = 1 << 19
+# Up to this many terms, the allowance for independent errors covers the worst case too.
+_SHORT_SUM = 48
+_MOST_SAMPLES = 2048
+
+
+def unit(dtype: torch.dtype) -> float:
+    """The greatest relative error of one rounding."""
+    return float(torch.finfo(dtype).eps) / 2
+
+
+def least_kept(dtype: torch.dtype) -> float:
+    """The least magnitude that survives. Hardware flushes subnormals, except those of float16."""
+    info = torch.finfo(dtype)
+    return float(info.tiny * info.eps if dtype == torch.float16 else info.tiny)
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """How alike the terms of a sum are. Like terms are rounded alike, so their errors add up."""
+
+    equal: Tensor | float = 0.0
+    """The chance that two of the terms are equal."""
+    near: Tensor | float = 0.0
+    """The chance that two differ by less than the last place of the sum."""
+    lost: Tensor | float = 0.0
+    """The mean loss to terms that lie wholly below that last place, as a share of it."""
+
+    @classmethod
+    def of(cls, rows: Tensor, roundoff: float, repeats: int = 1) -> Likeness:
+        """Measured along the last axis, which is kept with length 1."""
+        length = rows.shape[-1]
+        if length * repeats <= _SHORT_SUM or length < 2:
+            return cls()
+        # A sample of 4√n terms holds 8n pairs, which is enough to see a chance of 1/n.
+        count = min(length, 4 * math.isqrt(length), _MOST_SAMPLES)
+        random = torch.Generator().manual_seed(length)
+        is_short = length < 1 << 16
+        places = (
+            torch.randperm(length, generator=random)[:count]
+            if is_short
+            else torch.randint(length // count, (count,), generator=random)
+            + torch.arange(count) * (length // count)
+        )
+        terms = rows[..., places].double().abs().contiguous().sort().values
+        is_term = terms > 0
+        present = is_term.sum(-1, keepdim=True).double().clamp(min=2)
+        width = roundoff * (present * (length * repeats / count)).clamp(max=_LONGEST_CHAIN)
+
+        def chance(within: Tensor | float) -> Tensor:
+            later = torch.searchsorted(terms, terms * (1 + within), right=True)
+            pairs = ((later - torch.arange(1, count + 1)) * is_term).sum(-1, keepdim=True)
+            return 2 * pairs / (present * (present - 1))
+
+        shares = (terms * present / (width * terms.sum(-1, keepdim=True))).nan_to_num(0.0)
+        lost = (shares * (shares < 1)).sum(-1, keepdim=True) / present
+        return cls(chance(4 * SINGLE), chance(width), lost)
+
+    def times(self, other: Likeness) -> Likeness:
+        """That of the products. Two are alike if both factors are, and tiny if either is."""
+        return Likeness(self.equal * other.equal, self.near * other.near, self.lost + other.lost)
+
+    @property
+    def coherence(self) -> Tensor:
+        """From 0, if the errors are independent, to 1, if they all have one sign."""
+        return torch.as_tensor(self.equal**0.5 + self.near + 2 * self.lost).clamp(max=1)
+
+
+def of_sum(total: Tensor, magnitude: Tensor, count: Tensor, coherence: Tensor, u: float) -> Tensor:
+    """The error of adding `count` terms in any order, where `magnitude` is Σ|term|."""
+    # No partial sum is greater than that of all the terms of one sign.
+    greatest = (magnitude + total.abs()).mul_(u / 2)
+    chain = count.clamp(max=_LONGEST_CHAIN)
+    return greatest * ((chain + 2) * UNIFORM**2 + (chain * coherence / 8) ** 2).sqrt_()
+
+
+# The rules
+
 
 Outcome = tuple[Any, Sequence[Tensor | None]]
 Rule = Callable[["Numerics", TorchStep], Outcome]
@@ -39,7 +130,7 @@ class Numerics:
         self, precision: Precision, repeats: int, deviation: Callable[[Tensor], Tensor | None]
     ) -> None:
         self.storage = getattr(torch, precision.dtype)
-        self.accumulator = rounding.unit(getattr(torch, precision.accumulator))
+        self.accumulator = unit(getattr(torch, precision.accumulator))
         self.tf32 = precision.tf32
         self.repeats = repeats
         self._deviation = deviation
@@ -64,7 +155,7 @@ class Numerics:
     def stored(self, y: Tensor, *deviations: Tensor | None) -> Tensor:
         """The deviation of `y` once it has these independent errors and is rounded."""
         size = y.abs()
-        own = (size * (UNIFORM * rounding.unit(self.storage))).add_(self.least / SIGMAS)
+        own = (size * (UNIFORM * unit(self.storage))).add_(self.least / SIGMAS)
         total = _combined(own, *deviations)
         assert total is not None
         if size.numel() and not size.max() <= self.greatest:
@@ -74,7 +165,7 @@ class Numerics:
 
     @property
     def least(self) -> float:
-        return rounding.least_kept(self.storage)
+        return least_kept(self.storage)
 
     def constant(self, y: Tensor) -> Tensor | None:
         """The deviation of numbers that the reference spells out, as 0.1."""
@@ -257,7 +348,7 @@ def _conversion(numerics: Numerics, step: TorchStep) -> Outcome:
     if dtype is not None and not dtype.is_floating_point:
         return _selection(numerics, step)
     y, deviation = step.widened().run(), numerics.deviation(step["self"])
-    if dtype is not None and rounding.unit(dtype) > rounding.unit(numerics.storage):
+    if dtype is not None and unit(dtype) > unit(numerics.storage):
         numerics.storage = dtype  # The reference itself goes on in a narrower type.
     return y, [_combined(deviation, numerics.constant(y)) if y.is_floating_point() else deviation]
 
@@ -361,7 +452,7 @@ def _of_row_sums(numerics: Numerics, rows: Tensor, total: Tensor) -> Tensor:
     u, repeats = numerics.accumulator, numerics.repeats
     count = (rows != 0).sum(-1, keepdim=True).double() * repeats
     coherence = Likeness.of(rows, u, repeats).coherence
-    return rounding.of_sum(total, rows.abs().sum(-1, keepdim=True), count, coherence, u)
+    return of_sum(total, rows.abs().sum(-1, keepdim=True), count, coherence, u)
 
 
 @_rule("sum mean")
@@ -428,7 +519,7 @@ def _average(numerics: Numerics, step: TorchStep) -> Outcome:
         sides = zip(x.shape[-rank:], y.shape[-rank:], strict=True)
         count = math.prod(before // after + 1 for before, after in sides)
     u = numerics.accumulator
-    own = rounding.of_sum(y, wide.run(self=x.abs()), torch.tensor(count), torch.tensor(1.0), u)
+    own = of_sum(y, wide.run(self=x.abs()), torch.tensor(count), torch.tensor(1.0), u)
     if step.name.startswith("upsample"):
         # The weights come from a position, which is rounded too.
         own = own + x.abs().amax(list(range(-rank, 0)), True) * max(x.shape[-rank:]) * SINGLE
@@ -449,7 +540,7 @@ def _of_products(
     (a, b), (of_a, of_b) = factors, deviations
     y, magnitude = product(a, b), product(a.abs(), b.abs())
     count = product((a != 0).float(), (b != 0).float()).double()
-    parts = [rounding.of_sum(y, magnitude, count, coherence, numerics.accumulator)]
+    parts = [of_sum(y, magnitude, count, coherence, numerics.accumulator)]
     if numerics.tf32:
         parts += [product(a * a, b * b).sqrt() * _TF32, y.abs() * (2 * _TF32 / SIGMAS)]
     # The factors' errors may be independent, or may all have one sign.
@@ -515,7 +606,7 @@ def _convolution(numerics: Numerics, step: TorchStep) -> Outcome:
         # PyTorch adds the contribution of each tap to the stored output.
         spread = torch.hypot(convolved(x * x, weight * weight).sqrt(), y)
         overlap = math.ceil(taps / math.prod(step["stride"]))
-        parts.append(spread * (math.sqrt(overlap) * UNIFORM * rounding.unit(numerics.storage)))
+        parts.append(spread * (math.sqrt(overlap) * UNIFORM * unit(numerics.storage)))
     if bias is not None:
         of_bias = numerics.deviation(step["bias"])
         parts += [numerics.stored(y), None if of_bias is None else of_bias.view(shape)]
@@ -533,7 +624,7 @@ def _filters(weight: Tensor, is_transposed: bool, groups: int) -> Tensor:
 
 def _of_bias(bias: Tensor, count: int, u: float) -> Tensor:
     """A sum may start from its bias, which is then part of every partial sum."""
-    return rounding.of_sum(bias, bias.abs(), torch.tensor(count), torch.tensor(0.0), u)
+    return of_sum(bias, bias.abs(), torch.tensor(count), torch.tensor(0.0), u)
 
 
 @_rule("addmm baddbmm")

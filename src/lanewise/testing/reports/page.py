@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -48,7 +48,10 @@ def render(report: Report) -> str:
     findings = Element("section")
     _matrix(_add(body, "div", css="scroll"), report, _findings(findings, report))
     body.append(findings)
-    _trials(body, report)
+    for number, (row, lines) in enumerate(terminal.trials(report)):
+        if number == 0:
+            _add(body, "h2", "What was tried")
+        _card(body, row, lines)
     _types(body, report)
     return f"<!doctype html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
@@ -108,35 +111,30 @@ def _cell(line: Element, rows: list[ReportRow], check: str, links: Links) -> Non
         _add(mark, "small", f" {len(alike)}/{len(tried)}")
 
 
+def _card(
+    parent: Element, row: ReportRow, lines: Iterable[tuple[str, str]], **attributes: str
+) -> Element:
+    """Gives the card's title."""
+    card = _add(parent, "article", **attributes)
+    title = _add(card, "h3", f"{row.implementation} · {row.operator} · {row.dtype}")
+    listing = _add(card, "dl")
+    for term, text in lines:
+        _add(listing, "dt", term)
+        _add(listing, "dd", text, css=term if term in ("cause", "replay") else "")
+    return title
+
+
 def _findings(parent: Element, report: Report) -> Links:
     links: Links = {}
     for number, (row, finding, others) in enumerate(terminal.distinct(report), 1):
         if number == 1:
             _add(parent, "h2", "Findings")
-        card = _add(parent, "article", css=f"is-{finding.verdict}", id=f"finding-{number}")
-        title = _add(card, "h3")
-        label = _add(title, "b", finding.verdict, css=finding.verdict)
-        label.tail = printable(f" {row.implementation} · {row.operator} · {row.dtype}")
-        listing = _add(card, "dl")
-        for term, text in terminal.facts(finding, others):
-            _add(listing, "dt", term)
-            _add(listing, "dd", text, css=term if term in ("cause", "replay") else "")
+        anchor, verdict = f"finding-{number}", finding.verdict
+        title = _card(parent, row, terminal.facts(finding, others), css=f"is-{verdict}", id=anchor)
+        _add(title, "b", verdict, css=verdict).tail, title.text = f" {title.text}", None
         for check in (check for _, each in [(row, finding), *others] for check in each.checks):
-            key = (row.implementation, row.operator, check, finding.verdict)
-            links.setdefault(key, f"finding-{number}")
+            links.setdefault((row.implementation, row.operator, check, verdict), anchor)
     return links
-
-
-def _trials(parent: Element, report: Report) -> None:
-    for number, (row, lines) in enumerate(terminal.trials(report)):
-        if number == 0:
-            _add(parent, "h2", "What was tried")
-        card = _add(parent, "article")
-        _add(card, "h3", f"{row.implementation} · {row.operator} · {row.dtype}")
-        listing = _add(card, "dl")
-        for term, text in lines:
-            _add(listing, "dt", term)
-            _add(listing, "dd", text)
 
 
 def _types(parent: Element, report: Report) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from textwrap import wrap
 
@@ -26,8 +26,7 @@ def render(report: Report) -> str:
     sections = [
         heading(report),
         *map(_table, _comparable(report)),
-        *_findings(report),
-        *_trials(report),
+        *_cards(report),
         _gaps(report),
         [total(report)],
     ]
@@ -128,12 +127,6 @@ def _worst(worst: Deviation | None) -> str:
     return f"{error}, {share} what is allowed there"
 
 
-def _trials(report: Report) -> Iterator[list[str]]:
-    for row, lines in trials(report):
-        title = f"TRIED  {row.implementation}  {row.operator}  {row.dtype}"
-        yield [printable(title), *(f"  {label:11} {printable(text)}" for label, text in lines)]
-
-
 def distinct(report: Report) -> list[tuple[ReportRow, Finding, Others]]:
     """The distinct findings, wrong ones first, each with the other types that share its cause."""
     found: dict[object, tuple[ReportRow, Finding, Others]] = {}
@@ -206,14 +199,19 @@ def _table(table: list[ReportRow]) -> Iterator[str]:
         yield "  ".join(cells).rstrip()
 
 
-def _findings(report: Report) -> Iterator[list[str]]:
+def _card(word: str, row: ReportRow, lines: Iterable[tuple[str, str]]) -> list[str]:
+    title = f"{word.upper()}  {row.implementation}  {row.operator}  {row.dtype}"
+    return [printable(title), *(f"  {printable(label):11} {text}" for label, text in lines)]
+
+
+def _cards(report: Report) -> Iterator[list[str]]:
     findings = distinct(report)
     for row, finding, others in findings[:_MOST_FINDINGS]:
-        title = f"{finding.verdict.upper()}  {row.implementation}  {row.operator}  {row.dtype}"
-        lines = facts(finding, others)
-        yield [printable(title), *(f"  {printable(label):11} {text}" for label, text in lines)]
+        yield _card(finding.verdict, row, facts(finding, others))
     if len(findings) > _MOST_FINDINGS:
         yield [f"{len(findings) - _MOST_FINDINGS} more findings are left to --json and --html."]
+    for row, lines in trials(report):
+        yield _card("tried", row, ((label, printable(text)) for label, text in lines))
 
 
 def _gaps(report: Report) -> Iterator[str]:

@@ -20,7 +20,7 @@ import numpy as np
 
 from lanewise.peers.base import Implementation, NotInstalled
 from lanewise.system import processes
-from lanewise.testing.running.trial import Identity, describe, identify
+from lanewise.testing.running.trial import describe
 
 _LOADING_SECONDS = 300.0
 _GRACE_SECONDS = 2.0
@@ -54,15 +54,18 @@ class Sandbox:
         self.slowest = 0.0
         """The seconds that the longest job so far took; 0 before the first."""
 
-    def identify(self) -> Identity:
-        """Loads it. Raises `NotInstalled` or `ValueError` if that fails."""
-        self.submit(_LOADING_SECONDS, identify)
+    def load(self, job: Callable[[Any], Any]) -> Any:
+        """Runs a first job. Raises `NotInstalled` or `ValueError` if loading fails."""
         try:
-            identity: Identity = self.result()
+            answer = self.run(_LOADING_SECONDS, job)
         except Died as error:
             raise ValueError(f"the implementation {error} while loading") from error
         self.slowest = 0.0
-        return identity
+        return answer
+
+    def run(self, seconds: float, job: Callable[..., Any], *arguments: Any) -> Any:
+        self.submit(seconds, job, *arguments)
+        return self.result()
 
     def submit(self, seconds: float, job: Callable[..., Any], *arguments: Any) -> None:
         """Starts `job(implementation, *arguments)`, which is killed after `seconds`."""
@@ -82,7 +85,7 @@ class Sandbox:
             seconds, answer = self._connection.recv()
         except (EOFError, ConnectionError):
             raise self._autopsy(self._process) from None
-        if isinstance(answer, Exception):
+        if isinstance(answer, BaseException):
             raise answer
         self.slowest = max(self.slowest, seconds)
         return answer
@@ -188,7 +191,7 @@ def _serve(source: Source | bytes, connection: Any, parents_end: Any, log: str) 
         with processes.time_limit(seconds):
             try:
                 answer = loaded if isinstance(loaded, Exception) else job(loaded, *arguments)
-            except Exception as error:
+            except (Exception, KeyboardInterrupt) as error:
                 processes.exit_if_fault(error)
                 answer = error
         connection.send((time.perf_counter() - started, answer))

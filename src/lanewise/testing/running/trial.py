@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.peers.base import Call, Implementation, NotAnArray, NotCovered, WroteOutside, as_tuple
-from lanewise.peers.c_abi import Symbol
-from lanewise.peers.emulated import Emulated
+from lanewise.peers.c_abi import Emulated, Symbol
 from lanewise.peers.function import UserFunction
 from lanewise.peers.own import Lanewise
 from lanewise.system.processes import exit_if_fault
