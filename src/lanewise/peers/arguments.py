@@ -31,7 +31,7 @@ class CastArguments(Arguments):
         lacks(rounding=option("rounding") not in (None, usual))
 
 
-class ReduceArguments(Arguments):
+class ReductionArguments(Arguments):
     operators = ("reduce_max", "reduce_min")
 
     def __init__(self, call: Call) -> None:

@@ -25,7 +25,7 @@ from lanewise.peers.arguments import (
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
-    ReduceArguments,
+    ReductionArguments,
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Call, Prepared
@@ -82,8 +82,8 @@ class JaxPeer(Peer):
         lacks(saturate=cast.saturate, truncate=cast.truncate)
         yield from self._compiled(("cast", cast.to), lambda x: x.astype(cast.to.dtype), cast.x)
 
-    @offers(ReduceArguments, *ReduceArguments.operators, "reduce_sum")
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments, *ReductionArguments.operators, "reduce_sum")
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         options = {"axis": reduce.axes, "keepdims": reduce.keepdims, "initial": reduce.initial}
         # Given a 16-bit dtype it would add in that type, which by default it does not.
         if reduce.kind == "sum" and (reduce.to.dtype != reduce.x.dtype or reduce.to.is_integer):

@@ -12,7 +12,12 @@ from ai_edge_litert.interpreter import Interpreter
 
 from lanewise.formats import format_of
 from lanewise.peers import Choice
-from lanewise.peers.arguments import CastArguments, PoolArguments, PreluArguments, ReduceArguments
+from lanewise.peers.arguments import (
+    CastArguments,
+    PoolArguments,
+    PreluArguments,
+    ReductionArguments,
+)
 from lanewise.peers.base import Array, NotCovered, Prepared
 from lanewise.peers.library import Peer, Ways, lacks, offers
 
@@ -102,8 +107,8 @@ class LiteRtPeer(Peer):
         model = LiteRtModel(cast.x).add("CAST", cast.x.shape, dtype=cast.to.dtype)
         yield self._load(model, cast.to.dtype)
 
-    @offers(ReduceArguments)
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments)
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
         names = {"max": "ANY", "min": "ALL"} if reduce.x.dtype == bool else {}
         builtin = f"REDUCE_{names.get(reduce.kind, reduce.kind.upper())}"

@@ -22,7 +22,7 @@ from lanewise.peers.arguments import (
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
-    ReduceArguments,
+    ReductionArguments,
 )
 from lanewise.peers.arrays import KINDS
 from lanewise.peers.base import Array, Call, Prepared
@@ -91,8 +91,8 @@ class NumPyPeer(Peer):
         yield Prepared(partial(x.astype, out.dtype), self._collect)
         yield Prepared(partial(self.xp.copyto, out, x, "unsafe"), lambda _: self._collect(out))
 
-    @offers(ReduceArguments, *ReduceArguments.operators, "reduce_sum")
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments, *ReductionArguments.operators, "reduce_sum")
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         x = self._wrap(reduce.x)
         # Only arguments that matter are passed: on a small array each one shows in the time.
         options: dict[str, Any] = {} if len(reduce.axes) == x.ndim else {"axis": reduce.axes}

@@ -22,7 +22,7 @@ from lanewise.peers.arguments import (
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
-    ReduceArguments,
+    ReductionArguments,
     matrix_block,
 )
 from lanewise.peers.base import Array, NotCovered, Prepared, Result
@@ -99,8 +99,8 @@ class OnnxRuntimePeer(Peer):
         options = {"saturate": int(cast.saturate)} if is_float8 else {}
         yield self._bind(chain.add("Cast", to=_element_type(cast.to.dtype), **options))
 
-    @offers(ReduceArguments)
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments)
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
         operator, axes = f"Reduce{reduce.kind.title()}", np.array(reduce.axes, np.int64)
         options = {"keepdims": int(reduce.keepdims), "noop_with_empty_axes": 1}

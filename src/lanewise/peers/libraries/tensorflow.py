@@ -19,7 +19,7 @@ from lanewise.peers.arguments import (
     PoolArguments,
     PreluArguments,
     ReadyMadeArguments,
-    ReduceArguments,
+    ReductionArguments,
 )
 from lanewise.peers.base import Array, Prepared
 from lanewise.peers.library import Peer, Ways, hold_onednn, hold_xla, lacks, offers, then
@@ -62,8 +62,8 @@ class TensorFlowPeer(Peer):
         else:
             yield Prepared(partial(ops.Cast, x=x, DstT=dtype, Truncate=cast.truncate), _array)
 
-    @offers(ReduceArguments)
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments)
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         lacks(initial=reduce.initial is not None)
         names = {"max": "Any", "min": "All"} if reduce.x.dtype == bool else {}
         operator = getattr(ops, names.get(reduce.kind, reduce.kind.title()))

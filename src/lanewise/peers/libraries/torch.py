@@ -23,7 +23,7 @@ from lanewise.peers.arguments import (
     PreluArguments,
     QuantizeArguments,
     ReadyMadeArguments,
-    ReduceArguments,
+    ReductionArguments,
 )
 from lanewise.peers.arrays import KINDS, from_torch, library_type, to_torch
 from lanewise.peers.base import Array, Call, Prepared
@@ -139,8 +139,8 @@ class PyTorchPeer(OnPyTorch):
         yield Prepared(partial(x.to, dtype, copy=True), _collect)
         yield Prepared(partial(torch.empty_like(x, dtype=dtype).copy_, x), _collect)
 
-    @offers(ReduceArguments)
-    def reduce(self, reduce: ReduceArguments) -> Ways:
+    @offers(ReductionArguments)
+    def reduce(self, reduce: ReductionArguments) -> Ways:
         x = self._wrap(reduce.x)
         lacks(initial=reduce.initial is not None, axis=x.ndim and not reduce.axes)
         run = partial(getattr(torch, f"a{reduce.kind}"), x, reduce.axes, reduce.keepdims)
@@ -148,8 +148,8 @@ class PyTorchPeer(OnPyTorch):
         if len(reduce.axes) == x.ndim and not reduce.keepdims:
             yield Prepared(getattr(x, reduce.kind), _collect)
 
-    @offers(ReduceArguments, "reduce_sum")
-    def reduce_sum(self, sum: ReduceArguments) -> Ways:
+    @offers(ReductionArguments, "reduce_sum")
+    def reduce_sum(self, sum: ReductionArguments) -> Ways:
         x = self._wrap(sum.x)
         lacks(axis=x.ndim and not sum.axes)
         # It has no sum into uint64, but one into int64 has the same bits.
