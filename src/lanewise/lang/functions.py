@@ -71,15 +71,6 @@ def sqrt(x: Lanes) -> Lanes:
     return intrinsic("sqrt", x)
 
 
-def multiply_add(a: Operand, b: Operand, c: Operand) -> Lanes:
-    """`a * b + c`, fused where the target can.
-
-    Its last bit varies by target, so use it only for estimates whose error is allowed for.
-    """
-    a, b, c = alike(a, b, c)
-    return intrinsic("fma", a, b, c) if dialect().fuses else a * b + c
-
-
 def opaque(x: Lanes) -> Lanes:
     """The same lanes, behind a barrier that keeps LLVM from combining float operations over it."""
     return intrinsic("arithmetic.fence", x) if x.type.kind == "float" else x

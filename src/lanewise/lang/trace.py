@@ -23,8 +23,8 @@ class Dialect:
     """It has instructions between float16 and float32."""
     converts_int64: bool = True
     """Floats become 64-bit integers as cheaply as 32-bit ones."""
-    fuses: bool = False
-    """It has a fused multiply-add."""
+    fused_bits: tuple[int, ...] = ()
+    """The sizes of float for which it has a fused multiply-add."""
     separate_adders: bool = False
     """On many of its cores, additions and multiply-adds run in different units."""
     ieee_extrema: bool = False
@@ -33,6 +33,8 @@ class Dialect:
     """Its conversions from float to integer clamp, and give 0 for NaN."""
     has_x86_packs: bool = False
     """It has the conversions and saturating packs of AVX2 or AVX-512."""
+    permutes: bool = False
+    """It has the instructions of AVX2 or AVX-512 that pick lanes by a vector of indices."""
     pair_instructions: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """Its instructions on two narrow floats at once, as `lang.pairs` uses them."""
     freezes_truncations: bool = False

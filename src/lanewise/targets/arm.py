@@ -35,5 +35,6 @@ SCALAR = ArmTarget(
     quiets_before_extremum=True,
     ieee_extrema=True,
     saturates=True,
+    fused_bits=(32, 64),
 )
-NEON = replace(SCALAR, name="neon", vector_bytes=16, converts_half=True, fuses=True)
+NEON = replace(SCALAR, name="neon", vector_bytes=16, converts_half=True)

@@ -120,7 +120,7 @@ def _target(capability: int, ptx: int, least_driver: int) -> CudaTarget:
         vector_bytes=16,
         scalar_lanes=True,
         converts_half=True,
-        fuses=True,
+        fused_bits=(32, 64),
         ieee_extrema=capability >= 80,
         pair_instructions={
             (operation, format): instruction

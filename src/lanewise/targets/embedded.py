@@ -111,6 +111,7 @@ CORTEX_M4 = Arm32Target(
     abi="-mfloat-abi=hard -mfpu=fpv4-sp-d16",
     vector_bytes=0,
     mode_bits=_FPSCR_MODE_BITS,
+    fused_bits=(32,),
 )
 CORTEX_M55 = replace(
     CORTEX_M4,
@@ -121,6 +122,7 @@ CORTEX_M55 = replace(
     vector_bytes=16,
     # Without this feature LLVM still uses Helium for integers, and to move floats.
     flushing_unit="mve.fp",
+    fused_bits=(32, 64),
     quiets_before_extremum=True,
 )
 ARMV7 = replace(
@@ -133,6 +135,7 @@ ARMV7 = replace(
     relocation="pic",
     vector_bytes=16,
     flushing_unit="neon",
+    fused_bits=(),
 )
 
 
@@ -172,7 +175,7 @@ RV64V = RiscvTarget(
     buffer_alignment=16,
     vector_bytes=16,
     converts_int64=True,
-    fuses=True,
+    fused_bits=(32, 64),
     mode_bits=0b111,
 )
 

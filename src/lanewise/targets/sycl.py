@@ -86,6 +86,7 @@ SYCL = SyclTarget(
     tuning=device_tuning(group_bytes=32 * KIB),
     is_device=True,
     scalar_lanes=True,
+    fused_bits=(32, 64),
     freezes_truncations=True,
     array_space=1,
     table_space=2,
