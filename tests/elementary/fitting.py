@@ -36,9 +36,30 @@ def split_ln2(bits):
     """The first part is short enough that its product with any exponent is exact."""
     with mp.workprec({32: 15, 64: 41}[bits]):
         high = +mp.ln2
-    low = mp.ln2 - high
+    return float(high), nearest(mp.ln2 - high, bits)
+
+
+def nearest(value, bits):
     with mp.workprec(PRECISION[bits]):
-        return float(high), float(+low)
+        return float(+value)
+
+
+def roots_of_two(count, bits):
+    return tuple(nearest(mp.root(2**n, count), bits) for n in range(count))
+
+
+def root_errors(count, bits):
+    rounded = enumerate(roots_of_two(count, bits))
+    return tuple(nearest(mp.log(mp.root(2**n, count) / x), bits) for n, x in rounded)
+
+
+def short_logs(bits):
+    unit = 2.0 ** -{32: 24, 64: 41}[bits]
+    return tuple(float(mp.nint(mp.log(1 + n / 16) / unit)) * unit for n in range(16))
+
+
+def short_log_errors(bits):
+    return tuple(nearest(mp.log(1 + n / 16) - x, bits) for n, x in enumerate(short_logs(bits)))
 
 
 def exp_table(terms, bits):
@@ -130,12 +151,9 @@ def tables():
         return {32: table(float32_terms, 32), 64: table(float64_terms, 64)}
 
     eighth, half, half_ln2 = mp.pi / 4 * 1.0001, mp.mpf(0.5), mp.ln2 / 2 * 1.0001
-    exp2 = on_range(lambda r: (2**r - 1) / r - half, -0.5, 0.5, lambda r: r / 2**r)
-    expm1 = on_range(
-        lambda r: (mp.expm1(r) - r - r**2 / 2) * 2 / r**3, -0.278, 0.417, lambda r: r**2
-    )
-    cosh = in_square(lambda r: (mp.cosh(r) - 1) / r**2, half_ln2, lambda r: r**2)
-    sinh = in_square(lambda r: (mp.sinh(r) - r) / r**3, half_ln2, lambda r: r**2)
+    expm1 = on_range(lambda r: (mp.expm1(r) - r) / r**2, -half_ln2 / 8, half_ln2 / 8, lambda r: r)
+    sinh = in_square(lambda x: (mp.sinh(x) - x) / x**3, mp.mpf(1), lambda x: x**2)
+    arctanh = in_square(lambda s: (mp.atanh(s) - s) / s**3, mp.mpf(0.278), lambda s: s**2)
     sin = in_square(lambda r: (mp.sin(r) - r) / r**3, eighth, lambda r: r**2)
     cos = in_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, eighth, lambda r: r**4)
     cot = in_square(lambda r: (3 - r**2 - 3 * r * mp.cot(r)) / r**4, eighth, lambda r: r**4)
@@ -145,8 +163,6 @@ def tables():
     erf = in_square(lambda x: mp.erf(x) / x - 1, half)
     log_gamma = on_range(lambda t: mp.loggamma(2 + t) / t, -0.5, 0.5)
     stirling = in_square(lambda w: stirling_remainder(1 / w) / w, half / 4, lambda w: w)
-    rough_log2 = in_square(lambda s: 2 * mp.atanh(s) / s / mp.ln2, 3 - 2 * mp.sqrt(2))
-    rough_exp2 = on_range(lambda r: 2**r, -0.5, 0.5, lambda r: 2**-r)
     with mp.workprec(1300):
         two_over_pi = int(mp.ldexp(2 / mp.pi, 1216))
     central = both(central_tables, 7, 13)
@@ -155,10 +171,15 @@ def tables():
         "EXP": both(exp_table, 5, 11),
         "LOG": both(log_table, 3, 7),
         "TANH": both(tanh_table, 4, 8),
-        "EXP2": both(exp2, 6, 11),
-        "EXPM1": both(expm1, 5, 10),
-        "COSH": both(cosh, 3, 6),
-        "SINH": both(sinh, 3, 5),
+        "EIGHTHS": {bits: roots_of_two(8, bits) for bits in PRECISION},
+        "EIGHTHS_ERRORS": {bits: root_errors(8, bits) for bits in PRECISION},
+        "EXPM1": both(expm1, 3, 7),
+        "SINH": both(sinh, 4, 7),
+        "ARCTANH": both(arctanh, 4, 9),
+        "LOGS": {bits: short_logs(bits) for bits in PRECISION},
+        "LOGS_LOW": {bits: short_log_errors(bits) for bits in PRECISION},
+        "STEPS": roots_of_two(32, 32),
+        "STEPS_ERRORS": root_errors(32, 32),
         "SIN": {64: sin(7, 64)},
         "COS": {64: cos(6, 64)},
         "COT": {64: cot(8, 64)},
@@ -170,8 +191,6 @@ def tables():
         "ERF_TAIL": both(partial(erfc_table, is_for_erf=True), 7, 15),
         "LOG_GAMMA": {64: log_gamma(20, 64)},
         "STIRLING": {64: stirling(6, 64)},
-        "ROUGH_LOG2": {64: rough_log2(6, 64)},
-        "ROUGH_EXP2": {64: rough_exp2(9, 64)},
         "ROUGH_SIN": {64: in_square(mp.sinc, 2 * eighth)(5, 64)},
         "ROUGH_COT": {64: in_square(lambda r: r * mp.cot(r), eighth)(5, 64)},
         "TWO_OVER_PI": two_over_pi,

@@ -1,5 +1,7 @@
 """The elementary functions, against higher precision and across targets."""
 
+from functools import partial
+
 import mpmath as mp
 import numpy as np
 import pytest
@@ -8,8 +10,12 @@ from elementary.sweep import BINARY, UNARY, apply, oracle, worst_error
 from ops.judge import CPU_TARGETS, DEFAULT_TARGET, assert_same, mostly_slow
 
 import lanewise as lw
+from lanewise.formats import format_of
 from lanewise.kernels import coefficients
+from lanewise.kernels.descriptions import Map
+from lanewise.kernels.elementary.power import slow_power
 from lanewise.reference import fusion as rules
+from lanewise.runtime.arrays import evaluate
 
 EACH_TYPE = pytest.mark.parametrize("dtype", ["float32", "float64"])
 # mpmath's own cube root is complex below 0, and its erfc gives up on huge arguments.
@@ -148,14 +154,21 @@ def test_small_whole_powers_are_within_one_ulp(dtype):
         assert_same(apply("power", ends, np.full_like(ends, n)), power(ends, n), n, ends)
 
 
+@EACH_TYPE
 @np.errstate(all="ignore")
-def test_the_estimate_of_a_float32_power_never_changes_it():
-    x, y = arguments("power", "float32", 50_000)
-    x = np.r_[abs(x), np.arange(2, 4000, dtype="f4")]
-    # Most of these exponents give a result in range, and cubes of integers include exact ties.
-    y = np.r_[(y % 200 - 105) / np.log(x[: y.size]), np.full(3998, 3, "f4")]
-    x, y = (each[np.isfinite(y) & np.isfinite(x) & (x > 0)] for each in (x, y))
-    slowly = apply("exp", y * apply("log", x.astype("f8"))).astype("f4")
+def test_the_estimate_of_a_power_never_changes_it(dtype):
+    """Each kind of argument has a run of its own, since one lane in doubt redoes its neighbours."""
+    random, info, count = np.random.default_rng(4), np.finfo(dtype), 400_000
+    uniform, reach = partial(random.uniform, size=count), float(np.log(info.max))
+    bases = [uniform(1, 8), uniform(0.9, 1.1), np.exp(uniform(-reach, reach) / 2)]
+    bases += [np.exp(uniform(-1.1 * reach, reach))]
+    # Sorted, the powers that overflow or underflow lie together.
+    pairs = [(x, np.sort(uniform(-z, z)) / np.log(x)) for x in bases for z in (3, 1.2 * reach)]
+    # Cubes of integers include exact ties.
+    pairs += [(np.arange(1, count + 1), np.full(count, 3))]
+    x, y = np.concatenate(pairs, axis=1).astype(dtype)
+    x, y = (each[np.isfinite(x + y) & (x > 0)] for each in (x, y))
+    slowly = evaluate(Map(slow_power, (format_of(x.dtype),)), [x, y])
     assert_same(slowly, apply("power", x, y), "power", x)
 
 

@@ -1,9 +1,12 @@
 """The elementary functions of float32 or float64 lanes, within one unit in the last place (ulp).
 
-They use only integers and unfused arithmetic, so every target gives the same bits. Each ends by
-adding a small correction to an exact leading term. That addition costs half a unit, and all the
-earlier roundings together cost less than the other half. So a result that the type can hold, such
-as log10(1000), is exact.
+They use only integers and operations that IEEE 754 defines, so every target gives the same bits.
+Each ends by adding a small correction to an exact leading term. That addition costs half a unit,
+and all the earlier roundings together cost less than the other half. So a result that the type can
+hold, such as log10(1000), is exact.
+
+The bits of `exp`, `log`, `tanh` and `power` stay the same between releases, so those functions fuse
+a multiply-add only where that changes no bit.
 
 Nearly all have one algorithm for both types, with a polynomial of another length. So a sweep of
 every float32 also tries the paths that a float64 takes.

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from lanewise.kernels.rounding import float_format
-from lanewise.lang import Lanes, Type, Variable, constant, when, where
+from lanewise.lang import (
+    Lanes,
+    Type,
+    Variable,
+    abreast,
+    any_lane,
+    constant,
+    dialect,
+    fma,
+    lookup,
+    maximum,
+    product_error,
+    sum_error,
+    when,
+    where,
+)
 from lanewise.lang.lanes import Operand
 
 Step = Callable[[Lanes, Operand, Operand], Lanes]
-"""`a * b + c`: `unfused` where the bits decide a result, `multiply_add` where they only screen."""
+"""`a * b + c`: `fma` or `unfused` where it decides a result, `multiply_add` where it screens."""
 
 
 def unfused(a: Lanes, b: Operand, c: Operand) -> Lanes:
@@ -23,15 +39,26 @@ def polynomial(x: Lanes, coefficients: Sequence[Operand], step: Step = unfused) 
     """By Horner's rule. The constant term comes first."""
     total = constant(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
-        total = step(x, total, coefficient)
+        total = abreast(step(x, total, coefficient))
     return total
 
 
 def long_polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    """`polynomial`, with the odd and the even terms in two chains that run side by side."""
+    """A fused `polynomial`, with the odd and the even terms in two chains that run side by side."""
     square = x * x
-    odd, even = (polynomial(square, coefficients[first::2]) for first in (1, 2))
-    return coefficients[0] + (x * odd + square * even)
+    odd, even = (polynomial(square, coefficients[first::2], fma) for first in (1, 2))
+    return fma(x, fma(x, even, odd), coefficients[0])
+
+
+def float_bits(value: float, type: Type) -> int:
+    """The bits of a constant that is 0 or a normal number."""
+    return int.from_bytes(struct.pack(">f" if type.bits == 32 else ">d", value))
+
+
+def entry(values: Sequence[float], index: Lanes) -> Lanes:
+    """`lookup` in a table of floats of the index's size."""
+    type = Type("float", index.type.bits)
+    return lookup([float_bits(value, type) for value in values], index).view(type)
 
 
 def unless(is_rare: Lanes, usual: Lanes, general: Callable[[], Lanes]) -> Lanes:
@@ -49,6 +76,18 @@ def is_outside(x: Lanes, low: float, high: float) -> Lanes:
     """Where low ≤ x < high is false, for positive bounds. It takes one comparison of the bits."""
     bits, least, limit = (constant(each, x.type).view(x.type.unsigned) for each in (x, low, high))
     return bits - least >= limit - least
+
+
+def any_outside(x: Lanes, low: float, high: float) -> Lanes:
+    """`any_lane` of `is_outside`. Comparisons are dear, so a tile's vectors are merged first."""
+    bits, least, limit = (constant(each, x.type).view(x.type.unsigned) for each in (x, low, high))
+    # Narrower vectors have no maximum of 64-bit integers.
+    if x.type.bits == 64 and dialect().vector_bytes < 64:
+        return any_lane(is_outside(x, low, high))
+    offsets = bits - least
+    while offsets.width > max(dialect().vector_bytes // x.type.size, 1):
+        offsets = maximum(offsets[: offsets.width // 2], offsets[offsets.width // 2 :])
+    return any_lane(offsets >= limit - least)
 
 
 def precision(x: Lanes) -> int:
@@ -135,18 +174,15 @@ class Pair:
         product = exact_product(self.high, other.high)
         return Pair(product.high, product.low + (self.high * other.low + self.low * other.high))
 
-    def short_times(self, x: Lanes) -> Pair:
-        """A cheaper product, with one and a half times the precision of a float."""
-        high, x_high = shortened(self.high), shortened(x)
-        return Pair(high * x_high, high * (x - x_high) + ((self.high - high) + self.low) * x)
+    def times_float(self, x: Lanes) -> Pair:
+        high = self.high * x
+        return Pair(high, fma(self.low, x, fma(self.high, x, -high)))
 
     def over(self, divisor: Pair) -> Pair:
-        """A step of long division gives a short high part. Its remainder gives the low one."""
-        whole = divisor.rounded()
-        inverse, leading = 1 / whole, shortened(whole)
-        trailing = (divisor.high - leading) + divisor.low
-        high = shortened(self.rounded() * inverse)
-        remainder = ((self.high - high * leading) + self.low) - high * trailing
+        """A step of long division gives the high part. Its remainder gives the low one."""
+        inverse = 1 / divisor.rounded()
+        high = self.rounded() * inverse
+        remainder = fma(-high, divisor.low, fma(-high, divisor.high, self.high) + self.low)
         return Pair(high, remainder * inverse)
 
 
@@ -157,20 +193,17 @@ def ordered_sum(larger: Lanes, smaller: Lanes) -> Pair:
 
 
 def exact_sum(a: Lanes, b: Lanes) -> Pair:
-    """Knuth's two-sum."""
     total = a + b
-    from_b = total - a
-    return Pair(total, (a - (total - from_b)) + (b - from_b))
+    return Pair(total, sum_error(a, b, total))
 
 
 def exact_product(a: Lanes, b: Lanes) -> Pair:
-    """Dekker's product, which needs no fused multiply-add."""
-    (a_high, a_low), (b_high, b_low), product = _halves(a), _halves(b), a * b
-    error = (a_high * b_high - product) + a_high * b_low + a_low * b_high + a_low * b_low
-    return Pair(product, error)
+    """It must not come near overflow, nor underflow unless it is then negligible."""
+    product = a * b
+    return Pair(product, product_error(a, b, product))
 
 
-def _halves(x: Lanes) -> tuple[Lanes, Lanes]:
-    scaled = x * (2.0 ** ((precision(x) + 1) // 2) + 1)
-    high = scaled - (scaled - x)
-    return high, x - high
+def product_plus(a: Lanes, b: Operand, c: Operand) -> Pair:
+    """a·b + c, for a c that is 0 or larger than the product."""
+    high = fma(a, b, c)
+    return Pair(high, fma(a, b, c - high))

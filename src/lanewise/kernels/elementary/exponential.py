@@ -1,24 +1,50 @@
 """The exponential, and the functions that are made of it.
 
 Each writes x as k·log 2 + r. Then e^x is 2^k·e^r, and r is small enough for a short polynomial.
+For `exp` and `tanh`, k is whole. The others take it in eighths, whose powers of two are in a table.
+Then e^r is so near 1 that its roundings hardly count.
 """
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from typing import NamedTuple
 
-from lanewise.kernels.coefficients import COSH, EXP, EXP2, EXPM1, LN2, SINH, TANH
+from lanewise.kernels.coefficients import EIGHTHS, EIGHTHS_ERRORS, EXP, EXPM1, LN2, SINH, TANH
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
+    entry,
+    exact_sum,
+    float_bits,
     nearest_integer,
     ordered_sum,
     polynomial,
     power_of_two,
     precision,
+    product_plus,
+    split_constant,
 )
 from lanewise.kernels.rounding import float_format
-from lanewise.lang import Lanes, clamp, constant, copysign, minimum, where
+from lanewise.lang import (
+    Lanes,
+    Variable,
+    any_lane,
+    can_scale,
+    clamp,
+    constant,
+    copysign,
+    fma,
+    lookup,
+    maximum,
+    minimum,
+    multiply_add,
+    scaled,
+    when,
+    where,
+)
 
+LOG_OF_2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 # Beyond these bounds, e^x is 0 or infinity.
 EXP_RANGE = {32: (-104, 89), 64: (-746, 710)}
 _COSH_OVERFLOWS = {32: 89.5, 64: 710.5}
@@ -29,137 +55,171 @@ _LOG2_E = 1.4426950408889634
 
 
 def exp(x: Lanes) -> Lanes:
-    power, excess = _excess(clamp(x, *EXP_RANGE[x.type.bits]), offset=2 * float_format(x).bias)
-    return _scaled(1 + excess, power)
+    x = clamp(x, *EXP_RANGE[x.type.bits])
+    k, power = nearest_integer(x * _LOG2_E, offset=2 * float_format(x).bias)
+    return _scaled(1 + _excess(x, k), k, power)
 
 
 def exp2(x: Lanes) -> Lanes:
     bias = float_format(x).bias
     x = clamp(x, -bias - precision(x) - 1, bias + 1)
-    k, power = nearest_integer(x, offset=2 * bias)
-    r = x - k
-    # Most of the linear term is r/2, which is exact.
-    return _scaled(1 + (r * 0.5 + r * polynomial(r, EXP2[x.type.bits])), power)
+    k, eighths = _in_eighths(x + _shifter(x))
+    raised = Exponential(k, eighths, (x - k) * float(LOG_OF_2))
+    leading = raised.leading()
+    return raised.scale(fma(leading, raised.excess(), leading))
 
 
 def expm1(x: Lanes) -> Lanes:
-    bits, bias = x.type.bits, float_format(x).bias
-    raised = Exponential.of(Pair.of(clamp(x, -2 * _TANH_SATURATES[bits], EXP_RANGE[bits][1])))
-    y = raised.plus(-1).rounded()
-    # 2^k may overflow where the result does not.
-    return copysign((y + y) * power_of_two(raised.power + (bias - 1)), x)
+    """Where 2^k - 1 and the linear term cancel, both must be exact."""
+    bits = x.type.bits
+    within = clamp(x, -2 * _TANH_SATURATES[bits], EXP_RANGE[bits][1])
+    k, eighths, r, lost = _reduced(within)
+    # It works on halves, because 2^k may overflow where the result does not.
+    half, error = Exponential(k, eighths, r).power(-1), entry(EIGHTHS_ERRORS[bits], eighths)
+    error = fma(k, lost, error)
+    rest = fma(r, fma(r, polynomial(r, EXPM1[bits], fma), error), error)
+    base = exact_sum(half, constant(-0.5, x.type))
+    total = product_plus(half, r, base.high)
+    y = total.high + fma(half, rest, total.low + base.low)
+    return where(abs(x) < 2.0 ** -precision(x), x, y + y)
 
 
 def expit(x: Lanes) -> Lanes:
-    """1 / (1 + e^-x)."""
+    """1 / (1 + e^-x), with one step of Newton's method on the parts of the divisor."""
     bits = x.type.bits
-    raised = Exponential.of(Pair.of(clamp(-x, -2 * _TANH_SATURATES[bits], -EXP_RANGE[bits][0])))
-    inverse = Pair.of(constant(1, x.type)).over(raised.plus(1))
-    return _scaled(inverse.rounded(), 2 * float_format(x).bias - raised.power)
+    raised = Exponential.of(-clamp(x, EXP_RANGE[bits][0], 2 * _TANH_SATURATES[bits]))
+    # The divisor is scaled down, so that it is finite where the result is subnormal.
+    headroom = precision(x) + 16
+    power, one = raised.power(-headroom), 2.0**-headroom
+    base = ordered_sum(maximum(power, one), minimum(power, one))
+    rest = fma(power, raised.excess(), base.low)
+    y = 1 / (base.high + rest)
+    return fma(y, fma(-y, rest, fma(-y, base.high, 1)), y) * one
 
 
 def sinh(x: Lanes) -> Lanes:
-    return copysign(_hyperbolic(x, -1), x)
+    """Below 1, the two exponentials would cancel, so a series serves."""
+    size, square = abs(x), x * x
+    power, excess, inverse = _quarters(size)
+    half = power + fma(power, excess, -inverse)
+    small = fma(size * square, polynomial(square, SINH[x.type.bits], fma), size)
+    return copysign(where(size < 1, small, half + half), x)
 
 
 def cosh(x: Lanes) -> Lanes:
-    return _hyperbolic(x, 1)
+    power, excess, inverse = _quarters(abs(x))
+    total = ordered_sum(power, inverse)
+    half = total.high + fma(power, excess, total.low)
+    return half + half
 
 
 def tanh(x: Lanes) -> Lanes:
-    """Both ranges of x give a leading term less a quotient, so they share one division."""
+    """Both ranges of x give a leading term plus a quotient, so they share one division."""
     bits, bias = x.type.bits, float_format(x).bias
-    magnitude = minimum(_TANH_SATURATES[bits], abs(x))
-    square = magnitude * magnitude
+    size = minimum(_TANH_SATURATES[bits], abs(x))
 
     # With e^2x = (1 + s) / t, where t is a power of two, tanh x = 1 - 2t + 2t(s + t) / (1 + t + s).
-    power, s = _excess(magnitude + magnitude, offset=0)
-    t = power_of_two(bias - power)
-    minus_2t = t * -2
+    minus_k, field = nearest_integer(size * (-2 * _LOG2_E), offset=bias + 1)
+    s, twice_t = _excess(size + size, -minus_k), power_of_two(field)
+    leading = Variable(1 - twice_t)
+    numerator = Variable(twice_t * multiply_add(twice_t, 0.5, s))
+    denominator = Variable(multiply_add(twice_t, 0.5, 1) + s)
 
-    is_small = magnitude < _TANH_SMALL
-    leading = where(is_small, magnitude, 1 + minus_2t)
-    numerator = where(is_small, magnitude * square, minus_2t * (s + t))
-    denominator = where(is_small, polynomial(square, TANH[bits]), (1 + t) + s)
-    return copysign(leading - numerator / denominator, x)
+    is_small = size < _TANH_SMALL
+    with when(any_lane(is_small)):
+        square = size * size
+        series = polynomial(square, [-term for term in TANH[bits]])
+        for term, small in (leading, size), (numerator, size * square), (denominator, series):
+            term.value = where(is_small, small, term.value)
+    return copysign(leading.value + numerator.value / denominator.value, x)
 
 
 class Exponential(NamedTuple):
     """e^x as 2^k·(1 + excess), within a sixth of a unit, for functions that go on from it."""
 
     k: Lanes
-    power: Lanes
-    """Unsigned integers whose low bits are k."""
-    excess: Pair
+    eighths: Lanes
+    """Unsigned integers whose low bits are 8k, plus 16 times the bias."""
+    r: Lanes
 
     @staticmethod
-    def of(x: Pair) -> Exponential:
-        """`x` is normalised, and its high part is in `EXP_RANGE` or near it."""
-        # Leaning towards the lower k keeps 1 + excess above 3/4, so less cancels in expm1.
-        k, power = nearest_integer(x.high * _LOG2_E - 0.1)
-        r = _reduced(x, k)
-        half_square = (r.high * 0.5) * r.high
-        cubic = (half_square * r.high) * polynomial(r.high, EXPM1[k.type.bits])
-        return Exponential(k, power, Pair(r.high, half_square + (cubic + r.low * (1 + r.high))))
+    def of(x: Lanes) -> Exponential:
+        """`x` is in `EXP_RANGE` or near it."""
+        k, eighths, r, lost = _reduced(x)
+        return Exponential(k, eighths, fma(k, lost, r))
+
+    @staticmethod
+    def of_pair(x: Pair) -> Exponential:
+        raised = Exponential.of(x.high)
+        return raised._replace(r=raised.r + x.low)
+
+    def leading(self) -> Lanes:
+        """Two to the fraction of k, rounded. `excess` makes up for that rounding."""
+        return entry(EIGHTHS[self.k.type.bits], self.eighths)
+
+    def power(self, doublings: int) -> Lanes:
+        """`leading` times 2^doublings and two to the floor of k. It must be a normal number."""
+        type, place = self.k.type, precision(self.k) - 4
+        # Adding 8k at this place puts the floor in the exponent. The table takes back the rest.
+        moved = 8 * (doublings - 2 * float_format(self.k).bias)
+        values = [
+            (float_bits(value, type) + ((moved - n) << place)) % 2**type.bits
+            for n, value in enumerate(EIGHTHS[type.bits])
+        ]
+        return (lookup(values, self.eighths) + (self.eighths << place)).view(type)
+
+    def excess(self) -> Lanes:
+        bits = self.k.type.bits
+        return polynomial(self.r, [entry(EIGHTHS_ERRORS[bits], self.eighths), 1, *EXPM1[bits]], fma)
 
     def significand(self) -> Pair:
-        return self.excess.added_to(constant(1, self.k.type))
+        leading = self.leading()
+        return Pair(leading, leading * self.excess())
 
     def scale(self, x: Lanes) -> Lanes:
-        """x·2^k."""
-        return _scaled(x, self.power + 2 * float_format(x).bias)
-
-    def plus(self, one: int) -> Pair:
-        """(e^x ± 1) / 2^k."""
-        base = ordered_sum(constant(1, self.k.type), _inverse_power(self.k) * one)
-        total = ordered_sum(base.high, self.excess.high)
-        return Pair(total.high, (total.low + base.low) + self.excess.low)
+        """x times two to the floor of k."""
+        return _scaled(x, self.k, self.eighths >> 3)
 
 
-def _hyperbolic(x: Lanes, sign: int) -> Lanes:
-    """(e^|x| ± e^-|x|) / 2. With m = ±4^-k, it is 2^(k-1)·((1 + m)·cosh r + (1 - m)·sinh r)."""
-    bits = x.type.bits
-    magnitude = minimum(_COSH_OVERFLOWS[bits], abs(x))
-    k, power = nearest_integer(magnitude * _LOG2_E, offset=float_format(x).bias - 2)
-    r = _reduced(Pair.of(magnitude), k)
-    square = r.high * r.high
-    even = square * polynomial(square, COSH[bits])
-    odd = (square * r.high) * polynomial(square, SINH[bits]) + r.low
-
-    m = _inverse_power(k + k) * sign
-    base = ordered_sum(constant(1, x.type), m)
-    first = ordered_sum(base.high, r.high)
-    second = ordered_sum(first.high, -(m * r.high))
-    lost = (base.low + first.low) + second.low
-    y = second.high + ((lost + (1 - m) * odd) + base.high * even)
-    return (y + y) * power_of_two(power)
+def _shifter(like: Lanes) -> float:
+    """The last place of this float is an eighth, so adding it rounds to eighths."""
+    format = float_format(like)
+    return math.ldexp(1.5, format.fraction_bits - 3) + 2 * format.bias
 
 
-def _excess(x: Lanes, offset: int) -> tuple[Lanes, Lanes]:
-    """Low bits that hold k + `offset`, and e^r - 1 rounded to one float."""
+def _in_eighths(shifted: Lanes) -> tuple[Lanes, Lanes]:
+    return shifted - _shifter(shifted), shifted.view(shifted.type.unsigned)
+
+
+def _reduced(x: Lanes) -> tuple[Lanes, Lanes, Lanes, float]:
+    """k and its eighths, an exact r, and the multiple of k that r still lacks."""
+    high, low = split_constant(LOG_OF_2, precision(x))
+    k, eighths = _in_eighths(fma(x, _LOG2_E, _shifter(x)))
+    return k, eighths, fma(k, -high, x), -low
+
+
+def _quarters(size: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """e^x / 4 as a float and its excess, and e^-x / 4. They are finite wherever cosh x is."""
+    raised = Exponential.of(minimum(_COSH_OVERFLOWS[size.type.bits], size))
+    power, excess = raised.power(-2), raised.excess()
+    return power, excess, 0.0625 / fma(power, excess, power)
+
+
+def _excess(x: Lanes, k: Lanes) -> Lanes:
+    """e^r - 1 for a whole k, rounded to one float."""
     ln2_high, ln2_low = LN2[x.type.bits]
-    k, power = nearest_integer(x * _LOG2_E, offset)
-    exact, small = x - k * ln2_high, k * ln2_low
+    exact, small = multiply_add(k, -ln2_high, x), k * ln2_low
     r = exact - small
     higher_terms = (r * r) * polynomial(r, EXP[x.type.bits])
-    return power, exact + (higher_terms - small)
+    return exact + (higher_terms - small)
 
 
-def _reduced(x: Pair, k: Lanes) -> Pair:
-    ln2_high, ln2_low = LN2[k.type.bits]
-    return ordered_sum(x.high - k * ln2_high, k * -ln2_low + x.low)
+def _scaled(x: Lanes, k: Lanes, power: Lanes) -> Lanes:
+    """x times two to the floor of k. The low bits of `power` are that floor plus twice the bias.
 
-
-def _inverse_power(k: Lanes) -> Lanes:
-    """2^-k, or else a number that is as negligible beside 1."""
-    _, field = nearest_integer(-minimum(precision(k) + 8, k), offset=float_format(k).bias)
-    return power_of_two(field)
-
-
-def _scaled(x: Lanes, power: Lanes) -> Lanes:
-    """x·2^k, where the low bits of `power` are k plus twice the bias.
-
-    2^k may not be a normal number, but its two halves are. Only the second product can round.
+    The factor may not be a normal number, but its halves are. Only the second product can round.
     """
+    if can_scale(x):
+        return scaled(x, k)
     half = power >> 1
     return (x * power_of_two(half)) * power_of_two(power - half)

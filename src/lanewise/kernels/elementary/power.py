@@ -1,22 +1,31 @@
-"""A float to the power of a float."""
+"""A float to the power of a float.
+
+A slow way defines the bits. Nearly every vector takes an estimate instead, which bounds its own
+error and so can tell when it rounds as the slow way does.
+"""
 
 from __future__ import annotations
 
 import math
 from fractions import Fraction
 
-from lanewise.kernels.coefficients import ROUGH_EXP2, ROUGH_LOG2
+from lanewise.kernels.coefficients import LOGS, LOGS_LOW, STEPS, STEPS_ERRORS
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
+    any_outside,
+    entry,
     exact_sum,
+    float_bits,
     is_outside,
-    nearest_integer,
+    ordered_sum,
     polynomial,
-    power_of_two,
+    precision,
+    product_plus,
+    split_constant,
     unless,
 )
-from lanewise.kernels.elementary.exponential import exp
-from lanewise.kernels.elementary.logarithm import LOG_OF_2, log, split
+from lanewise.kernels.elementary.exponential import LOG_OF_2, exp
+from lanewise.kernels.elementary.logarithm import exponent_of, log
 from lanewise.kernels.rounding import round_for_truncation
 from lanewise.lang import (
     F32,
@@ -26,14 +35,16 @@ from lanewise.lang import (
     Lanes,
     Variable,
     any_lane,
+    can_scale,
     clamp,
     constant,
+    dialect,
+    fma,
     isfinite,
     isnan,
     loop,
-    multiply_add,
     otherwise,
-    redone,
+    scaled,
     signbit,
     sqrt,
     when,
@@ -44,17 +55,25 @@ _FRACTION_BITS, _BIAS = 52, 1023
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 # Adding this to a small float rounds it to an integer, which the low bits of the sum then hold.
 _SHIFTER, _SHIFTER_BITS = 1.5 * 2.0**52, 0x4338 << 48
-# The estimate of a float32 power is within 2^-37.5 of it, and the slow way within 2^-44.
-_MARGIN = 2.0**-36
 _MOST_FACTORS = 8
+_TAYLOR = [Fraction(1, math.factorial(n)) for n in range(15)]
+# Between these, nothing in the logarithm of an estimate overflows or underflows.
+_ESTIMATED = {32: (2.0**-70, 2.0**120), 64: (2.0**-900, 2.0**1000)}
 
 
 def power(x: Lanes, y: Lanes) -> Lanes:
     """The special cases are those of C's `pow`. A power that the type can hold is exact."""
-    size = abs(x)
-    magnitude = _float32_power(size, y) if x.type == F32 else _float64_power(size, y)
-    is_special = ~(x > 0) | ~isfinite(x + y)
-    return unless(any_lane(is_special), magnitude, lambda: _with_special_cases(x, y, magnitude))
+    size, bounds = abs(x), _ESTIMATED[x.type.bits]
+    if x.type.bits not in dialect().fused_bits:
+        return _with_special_cases(x, y, slow_power(size, y))
+    estimate, is_sure = (_float32_estimate if x.type == F32 else _float64_estimate)(size, y)
+
+    def general() -> Lanes:
+        in_doubt = (~is_sure | is_outside(size, *bounds)) & (size > 0) & isfinite(size)
+        magnitude = unless(any_lane(in_doubt), estimate, lambda: slow_power(size, y))
+        return _with_special_cases(x, y, magnitude)
+
+    return unless(any_lane(~is_sure) | any_outside(x, *bounds), estimate, general)
 
 
 def power_by_number(x: Lanes, y: Lanes) -> Lanes:
@@ -83,7 +102,7 @@ def _by_multiplying(x: Lanes, n: Lanes) -> tuple[Lanes, Lanes]:
         if x.type == F32:
             high.value *= wide
         else:
-            product = Pair(high.value, low.value).short_times(x)
+            product = Pair(high.value, low.value).times_float(x)
             high.value, low.value = product.high, product.low
     with when(n < 0):
         one, divisor = Pair.of(constant(1, F64)), Pair(high.value, low.value)
@@ -94,23 +113,6 @@ def _by_multiplying(x: Lanes, n: Lanes) -> tuple[Lanes, Lanes]:
     is_zero = (x == 0) & (n > 0)
     y = where(is_zero, high.value, high.value + low.value)
     return y, is_outside(abs(x), 2.0**-100, 2.0**100) & ~is_zero
-
-
-def _float32_power(x: Lanes, y: Lanes) -> Lanes:
-    """It is exp(y·log x) in float64, rounded. A cheaper estimate nearly always rounds the same."""
-    k, f = (part.to(F64) for part in split(x))
-    s = f / (2 + f)
-    logarithm = multiply_add(s, polynomial(s * s, ROUGH_LOG2[64], multiply_add), k)
-    exponent = clamp(logarithm * y.to(F64), -160, 160)
-    whole, field = nearest_integer(exponent, offset=_BIAS)
-    estimate = polynomial(exponent - whole, ROUGH_EXP2[64], multiply_add) * power_of_two(field)
-    least, greatest = ((estimate * (1 + sign * _MARGIN)).to(F32) for sign in (-1, 1))
-    in_doubt = (least < greatest) | (x > 0) & (x < 2.0**-126)
-
-    def slowly(x: Lanes, y: Lanes) -> list[Lanes]:
-        return [exp(y.to(F64) * log(x.to(F64))).to(F32)]
-
-    return redone(in_doubt, [least], slowly, x, y)[0]
 
 
 def _with_special_cases(x: Lanes, y: Lanes, magnitude: Lanes) -> Lanes:
@@ -130,15 +132,99 @@ def _is_whole(x: Lanes) -> Lanes:
     return round_for_truncation(x, "nearest_even") == x
 
 
-def _series(x: Pair, coefficients: list[Fraction], precise: int) -> Pair:
-    """Horner's rule. Only the first `precise` terms are large enough to need the low halves."""
-    tail = constant(float(coefficients[-1]), F64)
-    for coefficient in reversed(coefficients[precise:-1]):
-        tail = tail * x.high + float(coefficient)
-    total = Pair.of(tail)
-    for coefficient in reversed(coefficients[:precise]):
-        total = total.times(x).plus(Pair.nearest(coefficient, tail))
-    return total
+def _float32_estimate(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """The power, from pairs of float32, and the lanes in which it surely has the slow way's bits.
+
+    It is 2^k·e^r, with k in steps of 1/32.
+    """
+    logarithm, u_square = _tabled_log(x)
+    k, steps, r = _reduced(logarithm.times_float(y), 1 / 32)
+    small = r.low + entry(STEPS_ERRORS, steps)
+    whole, leading = r.high + small, entry(STEPS, steps)
+    square, total = whole * whole, product_plus(leading, r.high, leading)
+    rest = fma(square, polynomial(whole, [1 / 2, 1 / 6, 1 / 24], fma), small)
+
+    # `leading` is below 2. It multiplies 20 roundings of the logarithm's cubic term, 8 of r²/2,
+    # and some of the low parts, which grow with k.
+    margin = fma(square, 2.0**-21, fma(abs(k), 2.0**-43, 2.0**-42))
+    margin = fma(abs(y), fma(u_square, 2.0**-27, 2.0**-44), margin)
+    least, greatest = _roundings(Pair(total.high, fma(leading, rest, total.low)), margin)
+    return _times_power(least, k, steps >> 5), (least == greatest) & (abs(k) < 125)
+
+
+def _float64_estimate(x: Lanes, y: Lanes) -> tuple[Lanes, Lanes]:
+    """The power, and the lanes in which it surely has the slow way's bits.
+
+    Both round 1 + r + r²·P, where r is a pair, and P is a float computed from r's high part alone.
+    So they have the same P, unless the difference of their logarithms changes that high part.
+    """
+    logarithm, u_square = _tabled_log(x)
+    k, doublings, r = _reduced(logarithm.times_float(y), 1)
+    # This logarithm is off by up to 28 roundings of its cubic term, and the slow way's by 2^-71.
+    # The exponential has a slope of up to √2.
+    margin = fma(abs(y), fma(u_square, 2.0**-56, 2.0**-70), 2.0**-96)
+    r_high, r_greatest = _roundings(r, margin)
+    r_low = (r.high - r_high) + r.low
+
+    inner = product_plus(r_high, polynomial(r_high, [float(term) for term in _TAYLOR[2:]]), 1)
+    outer = product_plus(r_high, inner.high, 1)
+    low = fma(r_low, fma(inner.high, 2, -1), fma(r_high, inner.low, outer.low))
+    # If the high parts differ, P does by under 2^-52, and so r²·P by under 0.7 of their difference.
+    least, greatest = _roundings(Pair(outer.high, low), fma(r_greatest - r_high, 0.75, margin))
+    # Next to (log 2) / 2, the two ways may choose different k.
+    is_sure = (least == greatest) & (abs(r_high) < 0.34657359)
+    return _times_power(least, k, doublings), is_sure if can_scale(k) else is_sure & (abs(k) < 1020)
+
+
+def _tabled_log(x: Lanes) -> tuple[Pair, Lanes]:
+    """The logarithm, and u².
+
+    Let c·2^k be x rounded to 5 bits, with c from 1 to 2, and u be their difference over their mean,
+    which is at most 1/32. Then log x is k·log 2 + log c + u + u³/12 + u⁵/80 + ...
+    """
+    type, place = x.type, precision(x) - 1
+    bits, half_step = x.view(type.unsigned), 1 << (place - 5)
+    rounded = ((bits + half_step) & -(2 * half_step)).view(type)
+    moved = bits - (float_bits(1, type) - half_step)
+    k, index = exponent_of(moved, type), moved >> (place - 4)
+
+    difference, inverse = x - rounded, 2 / (x + rounded)
+    u = difference * inverse
+    remainder, square = fma(u, difference * -0.5, fma(-u, rounded, difference)), u * u
+    ln2_high, ln2_low = split_constant(LOG_OF_2, 24 if type == F32 else 41)
+    log_high = entry(LOGS[type.bits], index)
+    base, low = fma(k, ln2_high, log_high), fma(k, ln2_low, entry(LOGS_LOW[type.bits], index))
+    if type == F32:  # Float64 has bits to spare, which make `base` exact.
+        low += fma(k, ln2_high, -base) + log_high
+    total = ordered_sum(base, u)
+    series = polynomial(square, [1 / 12, 1 / 80, 1 / 448, 1 / 2304][: type.bits // 16], fma)
+    low = fma(u * square, series, fma(remainder, inverse, low + total.low))
+    return Pair(total.high, low), square
+
+
+def _reduced(z: Pair, step: float) -> tuple[Lanes, Lanes, Pair]:
+    """z as k·log 2 + r. It gives k, which is a multiple of `step`, that multiple as bits, and r."""
+    digits = precision(z.high)
+    (ln2_high, ln2_low), shifter = split_constant(LOG_OF_2, digits), 0.75 * 2**digits * step
+    shifted = fma(z.high, 1 / ln2_high, shifter)
+    k = shifted - shifter
+    r = Pair(fma(k, -ln2_high, z.high), fma(k, -ln2_low, z.low))
+    return k, shifted.view(k.type.unsigned), r
+
+
+def _times_power(x: Lanes, k: Lanes, floor: Lanes) -> Lanes:
+    """x times two to the floor of k. Without the instruction, that must be a normal number."""
+    if can_scale(x):
+        return scaled(x, k)
+    return (x.view(floor.type) + (floor << (precision(x) - 1))).view(x.type)
+
+
+def _roundings(x: Pair, margin: Lanes) -> tuple[Lanes, Lanes]:
+    return x.high + (x.low - margin), x.high + (x.low + margin)
+
+
+def slow_power(x: Lanes, y: Lanes) -> Lanes:
+    return exp(y.to(F64) * log(x.to(F64))).to(F32) if x.type == F32 else _float64_power(x, y)
 
 
 def _float64_power(x: Lanes, y: Lanes) -> Lanes:
@@ -150,8 +236,7 @@ def _float64_power(x: Lanes, y: Lanes) -> Lanes:
     reduced = Pair(high, where(high == exponent.high, exponent.low, 0)).plus(
         Pair.nearest(LOG_OF_2, x).times(Pair.of(_SHIFTER - shifted))
     )
-    taylor = [Fraction(1, math.factorial(n)) for n in range(15)]
-    near_one = _series(exact_sum(reduced.high, reduced.low), taylor, precise=2)
+    near_one = _series(exact_sum(reduced.high, reduced.low), _TAYLOR, precise=2)
     # The power of two is applied in two halves, because it may lie outside float64's range.
     twos = shifted.view(I64) - _SHIFTER_BITS
     first, second = (
@@ -174,3 +259,14 @@ def _log(x: Lanes) -> Pair:
     s = Pair(rough, ((m - 1) - product.high - product.low) / divisor.high)
     series = _series(s.times(s), [Fraction(2, 2 * n + 1) for n in range(14)], precise=3)
     return Pair.nearest(LOG_OF_2, x).times(Pair.of(k)).plus(series.times(s))
+
+
+def _series(x: Pair, coefficients: list[Fraction], precise: int) -> Pair:
+    """Horner's rule. Only the first `precise` terms are large enough to need the low halves."""
+    tail = constant(float(coefficients[-1]), F64)
+    for coefficient in reversed(coefficients[precise:-1]):
+        tail = tail * x.high + float(coefficient)
+    total = Pair.of(tail)
+    for coefficient in reversed(coefficients[:precise]):
+        total = total.times(x).plus(Pair.nearest(coefficient, tail))
+    return total

@@ -10,20 +10,19 @@ from lanewise.kernels.coefficients import ERF, ERF_TAIL, ERFC, LOG_GAMMA, STIRLI
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
     exact_product,
+    exact_sum,
     long_polynomial,
     nearest_integer,
     ordered_sum,
     polynomial,
-    precision,
-    shortened,
-    split_constant,
+    product_plus,
     unless,
 )
 from lanewise.kernels.elementary.exponential import Exponential
 from lanewise.kernels.elementary.logarithm import log, log_of_pair
 from lanewise.kernels.elementary.trigonometric import sin
 from lanewise.kernels.rounding import round_for_truncation
-from lanewise.lang import F64, Lanes, any_lane, clamp, constant, copysign, isfinite, where
+from lanewise.lang import F64, Lanes, any_lane, clamp, constant, copysign, fma, isfinite, where
 
 _ROOT_HALF = Fraction("0.707106781186547524400844362104849039284835937688474036588340")
 # (log 2π - 1) / 2
@@ -54,7 +53,7 @@ def ndtr(x: Lanes) -> Lanes:
     """The normal distribution function, erfc(-x/√2) / 2. The quotient is kept as a pair."""
     limit = _ERFC_VANISHES[x.type.bits] * math.sqrt(2)
     x = clamp(x, -limit, limit)
-    t = Pair.nearest(_ROOT_HALF, x).short_times(abs(x)).normalised()
+    t = Pair.nearest(_ROOT_HALF, x).times_float(abs(x)).normalised()
     raised, tail = _tail(t, exact_product(x, x).scaled(0.5), ERFC)
     beyond = raised.scale(tail.rounded() * 0.5)
     series, slope = _series(t.high), (1 - t.high * t.high) * float(2 / _ROOT_PI)
@@ -89,25 +88,24 @@ def _log_gamma(x: Lanes) -> Lanes:
     t = x - n
     product = constant(1, F64)
     for step in range(1, 7):
-        product *= where(n - step >= 2, x - step, 1)
+        product = where(n >= step + 2, product * (x - step), product)
     factors = Pair.where(n == 0, ordered_sum(x, x * x), Pair.of(product))
     logarithm = log_of_pair(Pair.where(is_large | (n == 1), Pair.of(x), factors))
 
     first, *others = LOG_GAMMA[64]
     near_two = (
-        Pair(constant(first, F64), t * long_polynomial(t, others)).normalised().short_times(t)
+        Pair(constant(first, F64), t * long_polynomial(t, others)).normalised().times_float(t)
     )
     small = near_two.plus(logarithm.scaled(where(n < 2, -1, constant(1, F64)))).rounded()
 
     inverse, less_one = 1 / x, Pair(logarithm.high - 1, logarithm.low)
-    series = _STIRLING_CONSTANT + inverse * polynomial(inverse * inverse, STIRLING[64])
-    leading = less_one.short_times(x)
-    large = leading.high + (leading.low + (series - less_one.rounded() * 0.5))
+    series = fma(inverse, polynomial(inverse * inverse, STIRLING[64], fma), _STIRLING_CONSTANT)
+    large = fma(less_one.high, x, fma(less_one.low, x, fma(less_one.rounded(), -0.5, series)))
     return where(is_large, large, where(x == 0, math.inf, small))
 
 
 def _series(x: Lanes) -> Pair:
-    return Pair(x, x * polynomial(x * x, ERF[x.type.bits]))
+    return Pair(x, x * polynomial(x * x, ERF[x.type.bits], fma))
 
 
 def _tail(x: Pair, square: Pair, table: Mapping[int, Sequence[float]]) -> tuple[Exponential, Pair]:
@@ -118,12 +116,12 @@ def _tail(x: Pair, square: Pair, table: Mapping[int, Sequence[float]]) -> tuple[
     """
     type = x.high.type
     first, second, *others = table[type.bits]
-    u = x.plus(Pair.of(constant(-2, type))).over(x.plus(Pair.of(constant(2, type))))
-    whole, linear = u.rounded(), u.short_times(constant(second, type))
-    g = Pair(linear.high, linear.low + (whole * whole) * long_polynomial(whole, others))
-
-    high, (root_high, root_low) = shortened(x.high), split_constant(_ROOT_PI, precision(whole) // 2)
-    divisor = g.added_to(constant(first, type)).added_to(high * root_high)
-    trailing = high * root_low + ((x.high - high) + x.low) * float(_ROOT_PI)
-    raised = Exponential.of(square.scaled(-1))
-    return raised, raised.significand().over(Pair(divisor.high, divisor.low + trailing))
+    above = exact_sum(x.high, constant(2, type))
+    u = 1 - 4 / above.high
+    # u is only near the quotient. The remainder matters to the linear term alone.
+    remainder = fma(-u, above.high, above.high - 4) + (above.low + x.low) * (1 - u)
+    linear = product_plus(u, second, first)
+    higher = fma(u * u, long_polynomial(u, others), fma(remainder, second / above.high, linear.low))
+    divisor = Pair.nearest(_ROOT_PI, u).times(x).plus(Pair(linear.high, higher))
+    raised = Exponential.of_pair(square.scaled(-1))
+    return raised, raised.significand().over(divisor)

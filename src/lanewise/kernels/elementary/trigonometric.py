@@ -18,12 +18,12 @@ from lanewise.kernels.coefficients import (
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
     long_polynomial,
-    nearest_integer,
     ordered_sum,
     polynomial,
     precision,
-    shortened,
+    product_plus,
     split_constant,
+    unless,
 )
 from lanewise.kernels.rounding import float_format
 from lanewise.lang import (
@@ -35,10 +35,13 @@ from lanewise.lang import (
     U64,
     Lanes,
     Type,
+    any_lane,
     constant,
     copysign,
+    fma,
     maximum,
     minimum,
+    multiply_add,
     redone,
     signbit,
     sqrt,
@@ -50,6 +53,7 @@ _PI = Fraction("3.141592653589793238462643383279502884197169399375105820974945")
 # A count of quarter turns below 2^24 has an exact product with 29 bits of π/2.
 _HUGE_ANGLE = 2.0**24
 _QUARTER_TURN = split_constant(_PI / 2, 29, 29)
+_SHIFTER = 1.5 * 2**52
 _WORD = 2**32 - 1
 
 
@@ -68,15 +72,13 @@ def tan(x: Lanes) -> Lanes:
     quarters, r = _reduced(abs(x))
     is_odd, square = (quarters & 1) != 0, r.high * r.high
     if x.type == F32:
-        cosine = polynomial(square, ROUGH_COT[64])
+        cosine = polynomial(square, ROUGH_COT[64], fma)
         y = (where(is_odd, -cosine, r.high) / where(is_odd, r.high, cosine)).to(F32)
         return _negated(y, x.view(U32))
     # As 3r / (3 - r² - r⁴·P(r²)), all but the last small term can be exact.
-    high = shortened(r.high)
-    low = (r.high - high) + r.low
-    small_terms = low * (r.high + high) + (square * square) * polynomial(square, COT[64])
-    above = Pair(high, low).scaled(3)
-    below = Pair(high * high, small_terms).scaled(-1).added_to(constant(3, F64))
+    above, below = r.times_float(constant(3, F64)), product_plus(-r.high, r.high, 3)
+    small_terms = fma(r.low * -2, r.high, below.low)
+    below = Pair(below.high, fma(square * -square, long_polynomial(square, COT[64]), small_terms))
     y = Pair.where(is_odd, below, above).over(Pair.where(is_odd, above, below)).rounded()
     return where(abs(x) < 2.0**-53, x, _negated(y, x.view(U64) ^ (quarters << 63)))
 
@@ -102,24 +104,30 @@ def arctan(x: Lanes) -> Lanes:
     t = numerator / where(is_small, 1, where(is_large, size, size + 1))
     eighth = Pair.nearest(_PI / 4, x)
     base = eighth.scaled(where(is_small, 0, where(is_large, constant(2, x.type), 1)))
-    return copysign(base.high + (t + (_arctan_excess(t) + base.low)), x)
+    return copysign(base.high + (t + _arctan_excess(t, base.low)), x)
 
 
 def arctan2(y: Lanes, x: Lanes) -> Lanes:
     """The point is reflected into the first octant, and turned back by π/4 if it is near that."""
     is_steep = abs(y) > abs(x)
-    far, near = maximum(abs(y), abs(x)), minimum(abs(x), abs(y))
-    # Only the ratio matters, so both may be moved to where nothing overflows or underflows.
-    is_huge = far > 2.0 ** (float_format(x).bias // 2)
-    scale = where(is_huge, 2.0**-8, constant(4.0 ** (precision(x) + 1), x.type))
-    is_infinite, is_origin = far == math.inf, far == 0
-    far = where(is_infinite | is_origin, 1, far * scale)
-    near = where(near == math.inf, 1, near * where(is_infinite, 0, scale))
+    longer, shorter = maximum(abs(y), abs(x)), minimum(abs(x), abs(y))
+    edge = 2.0 ** (float_format(x).bias // 2)
+    is_usual = (shorter > 1 / edge) & (longer < edge)
+
+    def moved(side: Lanes) -> Lanes:
+        """Only the ratio matters, so both may go to where nothing overflows or underflows."""
+        scale = where(longer < edge, 4.0 ** (precision(x) + 1), constant(2.0**-8, x.type))
+        scale = where(is_usual, 1, where(longer == math.inf, 0, scale))
+        return where(side == math.inf, 1, side * scale)
+
+    is_rare = any_lane(~is_usual)
+    far = unless(is_rare, longer, lambda: where(longer == 0, 1, moved(longer)))
+    near = unless(is_rare, shorter, lambda: moved(shorter))
 
     is_diagonal = near + near > far
     numerator = Pair.of(where(is_diagonal, near - far, near))
     t = numerator.over(ordered_sum(far, where(is_diagonal, near, 0)))
-    angle = Pair(t.high, t.low + _arctan_excess(t.rounded()))
+    angle = Pair(t.high, _arctan_excess(t.rounded(), t.low))
     eighths = where(is_diagonal, 1, where(is_steep, constant(2, x.type), 0))
     eighths = where(signbit(x), 4 - eighths, eighths)
     direction = where(is_steep ^ signbit(x), -1, constant(1, x.type))
@@ -137,7 +145,8 @@ def _sine(quarters: Lanes, r: Pair, type: Type) -> Lanes:
     if type == F32:
         # With so many bits to spare, one polynomial serves for the cosine too.
         angle = where(is_odd, math.pi / 2 - abs(r.high), r.high)
-        return _negated(angle * polynomial(angle * angle, ROUGH_SIN[64]), quarters << 62).to(F32)
+        y = angle * polynomial(angle * angle, ROUGH_SIN[64], fma)
+        return _negated(y, quarters << 62).to(F32)
     square = r.high * r.high
     cosine = ordered_sum(constant(1, F64), square * -0.5)
     quartic = (square * square) * polynomial(square, COS[64])
@@ -152,12 +161,13 @@ def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
     The turns are taken off in float64, in pieces whose products are exact (Cody and Waite).
     """
     wide, (first, second, third) = x.to(F64), _QUARTER_TURN
-    k, quarters = nearest_integer(wide * (2 / math.pi))
-    is_hard = x >= _HUGE_ANGLE
+    shifted = fma(wide, 2 / math.pi, _SHIFTER)
+    k, quarters = shifted - _SHIFTER, shifted.view(U64)
+    exact, is_hard = multiply_add(k, -first, wide), x >= _HUGE_ANGLE
     if x.type == F32:
-        r = Pair((wide - k * first) - k * (second + third), constant(0, F64, x.width))
+        r = Pair(fma(k, -second - third, exact), constant(0, F64, x.width))
     else:
-        r = ordered_sum(wide - k * first, k * -second)
+        r = ordered_sum(exact, k * -second)
         r = ordered_sum(r.high, r.low - k * third)
         # So near a multiple of π/2, the three pieces have too few bits.
         is_hard |= abs(r.high) < x * 2.0**-50
@@ -199,7 +209,7 @@ def _turned(eighths: Lanes, angle: Pair) -> Lanes:
     """The angle plus up to four times π/4."""
     high, low = split_constant(_PI / 4, precision(eighths) - 2)
     total = angle.added_to(eighths * high)
-    return total.high + (total.low + eighths * low)
+    return total.high + fma(eighths, low, total.low)
 
 
 def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
@@ -207,14 +217,13 @@ def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
     is_small = x < 0.5
     square = where(is_small, x * x, 0.5 - x * 0.5)
     root = sqrt(square)
-    high = shortened(root)
     # The tiny addend changes no sum but 0, and so spares x = 1 a division of 0 by 0.
-    low = (square - high * high) / (root + (high + 2.0**-100))
-    cubic = (where(is_small, x, root) * square) * long_polynomial(square, ARCSIN[x.type.bits])
-    return is_small, Pair(where(is_small, x, high), where(is_small, cubic, cubic + low))
+    low = fma(-root, root, square) / multiply_add(root, 2, 2.0**-100)
+    high, series = where(is_small, x, root), long_polynomial(square, ARCSIN[x.type.bits])
+    return is_small, Pair(high, fma(high * square, series, where(is_small, 0, low)))
 
 
-def _arctan_excess(t: Lanes) -> Lanes:
-    """arctan t - t, for |t| up to 0.6."""
+def _arctan_excess(t: Lanes, addend: Lanes) -> Lanes:
+    """arctan t - t + addend, for |t| up to 0.6."""
     square = t * t
-    return (t * square) * long_polynomial(square, ARCTAN[t.type.bits])
+    return fma(t * square, long_polynomial(square, ARCTAN[t.type.bits]), addend)
