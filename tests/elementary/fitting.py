@@ -156,7 +156,7 @@ def tables():
     arctanh = in_square(lambda s: (mp.atanh(s) - s) / s**3, mp.mpf(0.278), lambda s: s**2)
     sin = in_square(lambda r: (mp.sin(r) - r) / r**3, eighth, lambda r: r**2)
     cos = in_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, eighth, lambda r: r**4)
-    cot = in_square(lambda r: (3 - r**2 - 3 * r * mp.cot(r)) / r**4, eighth, lambda r: r**4)
+    cot = in_square(lambda r: (r * mp.cot(r) - 1) / r**2, eighth, lambda r: r**2)
     arcsin = in_square(lambda x: (mp.asin(x) - x) / x**3, half, lambda x: x**2)
     arctan = in_square(lambda t: (mp.atan(t) - t) / t**3, mp.mpf(0.6), lambda t: t**2)
     cbrt = on_range(lambda e: (1 / mp.cbrt(1 - e) - 1) / e, -0.115, 0.115, lambda e: e)
@@ -182,7 +182,7 @@ def tables():
         "STEPS_ERRORS": root_errors(32, 32),
         "SIN": {64: sin(7, 64)},
         "COS": {64: cos(6, 64)},
-        "COT": {64: cot(8, 64)},
+        "COT": both(cot, 4, 9),
         "ARCSIN": both(arcsin, 6, 13),
         "ARCTAN": both(arctan, 7, 15),
         "CBRT": both(cbrt, 5, 12),
@@ -192,7 +192,6 @@ def tables():
         "LOG_GAMMA": {64: log_gamma(20, 64)},
         "STIRLING": {64: stirling(6, 64)},
         "ROUGH_SIN": {64: in_square(mp.sinc, 2 * eighth)(5, 64)},
-        "ROUGH_COT": {64: in_square(lambda r: r * mp.cot(r), eighth)(5, 64)},
         "TWO_OVER_PI": two_over_pi,
         "NORMAL_NUMERATOR": {bits: sides[0] for bits, sides in central.items()},
         "NORMAL_DENOMINATOR": {bits: sides[1] for bits, sides in central.items()},

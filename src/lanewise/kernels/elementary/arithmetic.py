@@ -73,7 +73,7 @@ def unless(is_rare: Lanes, usual: Lanes, general: Callable[[], Lanes]) -> Lanes:
 
 
 def is_outside(x: Lanes, low: float, high: float) -> Lanes:
-    """Where low ≤ x < high is false, for positive bounds. It takes one comparison of the bits."""
+    """Where low ≤ x < high is false, for bounds from +0 up. It takes one comparison of the bits."""
     bits, least, limit = (constant(each, x.type).view(x.type.unsigned) for each in (x, low, high))
     return bits - least >= limit - least
 
@@ -84,10 +84,14 @@ def any_outside(x: Lanes, low: float, high: float) -> Lanes:
     # Narrower vectors have no maximum of 64-bit integers.
     if x.type.bits == 64 and dialect().vector_bytes < 64:
         return any_lane(is_outside(x, low, high))
-    offsets = bits - least
-    while offsets.width > max(dialect().vector_bytes // x.type.size, 1):
-        offsets = maximum(offsets[: offsets.width // 2], offsets[offsets.width // 2 :])
-    return any_lane(offsets >= limit - least)
+    return any_lane(one_vector(bits - least, maximum) >= limit - least)
+
+
+def one_vector(x: Lanes, merge: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+    """A tile's vectors, merged lane by lane."""
+    while x.width > max(dialect().vector_bytes // x.type.size, 1):
+        x = merge(x[: x.width // 2], x[x.width // 2 :])
+    return x
 
 
 def precision(x: Lanes) -> int:

@@ -18,6 +18,7 @@ from lanewise.kernels.elementary.arithmetic import (
     exact_sum,
     float_bits,
     nearest_integer,
+    one_vector,
     ordered_sum,
     polynomial,
     power_of_two,
@@ -120,14 +121,14 @@ def tanh(x: Lanes) -> Lanes:
 
     # With e^2x = (1 + s) / t, where t is a power of two, tanh x = 1 - 2t + 2t(s + t) / (1 + t + s).
     minus_k, field = nearest_integer(size * (-2 * _LOG2_E), offset=bias + 1)
-    s, twice_t = _excess(size + size, -minus_k), power_of_two(field)
+    half_s, twice_t = _excess(size, -minus_k, factor=2), power_of_two(field)
     leading = Variable(1 - twice_t)
-    numerator = Variable(twice_t * multiply_add(twice_t, 0.5, s))
-    denominator = Variable(multiply_add(twice_t, 0.5, 1) + s)
+    numerator = Variable(twice_t * multiply_add(twice_t, 0.25, half_s))
+    denominator = Variable(multiply_add(twice_t, 0.25, 0.5) + half_s)
 
-    is_small = size < _TANH_SMALL
-    with when(any_lane(is_small)):
-        square = size * size
+    least = one_vector(size.view(x.type.signed), minimum).view(x.type)
+    with when(any_lane(least < _TANH_SMALL)):
+        is_small, square = size < _TANH_SMALL, size * size
         series = polynomial(square, [-term for term in TANH[bits]])
         for term, small in (leading, size), (numerator, size * square), (denominator, series):
             term.value = where(is_small, small, term.value)
@@ -205,13 +206,12 @@ def _quarters(size: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return power, excess, 0.0625 / fma(power, excess, power)
 
 
-def _excess(x: Lanes, k: Lanes) -> Lanes:
-    """e^r - 1 for a whole k, rounded to one float."""
-    ln2_high, ln2_low = LN2[x.type.bits]
+def _excess(x: Lanes, k: Lanes, factor: int = 1) -> Lanes:
+    """(e^r - 1) / factor as one float, for r = factor·x - k·log 2. The factor is a power of two."""
+    ln2_high, ln2_low = (part / factor for part in LN2[x.type.bits])
     exact, small = multiply_add(k, -ln2_high, x), k * ln2_low
-    r = exact - small
-    higher_terms = (r * r) * polynomial(r, EXP[x.type.bits])
-    return exact + (higher_terms - small)
+    r, terms = exact - small, [term * factor**n for n, term in enumerate(EXP[x.type.bits], 1)]
+    return exact + ((r * r) * polynomial(r, terms) - small)
 
 
 def _scaled(x: Lanes, k: Lanes, power: Lanes) -> Lanes:

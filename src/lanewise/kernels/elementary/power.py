@@ -71,7 +71,8 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     def general() -> Lanes:
         in_doubt = (~is_sure | is_outside(size, *bounds)) & (size > 0) & isfinite(size)
         magnitude = unless(any_lane(in_doubt), estimate, lambda: slow_power(size, y))
-        return _with_special_cases(x, y, magnitude)
+        is_special = ~(x > 0) | ~isfinite(x + y)
+        return unless(any_lane(is_special), magnitude, lambda: _with_special_cases(x, y, magnitude))
 
     return unless(any_lane(~is_sure) | any_outside(x, *bounds), estimate, general)
 

@@ -10,13 +10,13 @@ from lanewise.kernels.coefficients import (
     ARCTAN,
     COS,
     COT,
-    ROUGH_COT,
     ROUGH_SIN,
     SIN,
     TWO_OVER_PI,
 )
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
+    any_outside,
     long_polynomial,
     ordered_sum,
     polynomial,
@@ -35,7 +35,7 @@ from lanewise.lang import (
     U64,
     Lanes,
     Type,
-    any_lane,
+    Variable,
     constant,
     copysign,
     fma,
@@ -46,12 +46,14 @@ from lanewise.lang import (
     signbit,
     sqrt,
     table,
+    when,
     where,
 )
 
 _PI = Fraction("3.141592653589793238462643383279502884197169399375105820974945")
 # A count of quarter turns below 2^24 has an exact product with 29 bits of π/2.
 _HUGE_ANGLE = 2.0**24
+_LARGE_ANGLE = 2.0**10
 _QUARTER_TURN = split_constant(_PI / 2, 29, 29)
 _SHIFTER = 1.5 * 2**52
 _WORD = 2**32 - 1
@@ -69,31 +71,30 @@ def cos(x: Lanes) -> Lanes:
 
 def tan(x: Lanes) -> Lanes:
     """tan r is r over r·cot r, which is smooth. After an odd number of quarter turns they swap."""
-    quarters, r = _reduced(abs(x))
+    quarters, r = _reduced_float32(abs(x)) if x.type == F32 else _reduced(abs(x))
     is_odd, square = (quarters & 1) != 0, r.high * r.high
-    if x.type == F32:
-        cosine = polynomial(square, ROUGH_COT[64], fma)
-        y = (where(is_odd, -cosine, r.high) / where(is_odd, r.high, cosine)).to(F32)
-        return _negated(y, x.view(U32))
-    # As 3r / (3 - r² - r⁴·P(r²)), all but the last small term can be exact.
-    above, below = r.times_float(constant(3, F64)), product_plus(-r.high, r.high, 3)
-    small_terms = fma(r.low * -2, r.high, below.low)
-    below = Pair(below.high, fma(square * -square, long_polynomial(square, COT[64]), small_terms))
-    y = Pair.where(is_odd, below, above).over(Pair.where(is_odd, above, below)).rounded()
-    return where(abs(x) < 2.0**-53, x, _negated(y, x.view(U64) ^ (quarters << 63)))
+    # r·cot r is 1 + r·w. The low part of r counts by that product's slope, which is near -0.72·r.
+    first, *others = COT[x.type.bits]
+    higher_terms = fma(r.high * square, polynomial(square, others, fma), r.low * -0.72)
+    even = product_plus(r.high, fma(r.high, first, higher_terms), 1)
+    above, below = Pair.where(is_odd, even, r), Pair.where(is_odd, r, even)
+    inverse = 1 / below.high
+    y = above.high * inverse
+    y = fma(fma(-y, below.low, fma(-y, below.high, above.high) + above.low), inverse, y)
+    return _negated(y, x.view(quarters.type) ^ (quarters << (x.type.bits - 1)))
 
 
 def arcsin(x: Lanes) -> Lanes:
     is_small, angle = _small_arcsin(abs(x))
     eighths = where(is_small, 0, constant(2, x.type))
-    return copysign(_turned(eighths, angle.scaled(where(is_small, 1, constant(-2, x.type)))), x)
+    return copysign(_turned(eighths, angle, where(is_small, 1, constant(-2, x.type))), x)
 
 
 def arccos(x: Lanes) -> Lanes:
     is_small, angle = _small_arcsin(abs(x))
     eighths = where(is_small, 2, where(x < 0, constant(4, x.type), 0))
     factor = where(is_small, -1, constant(2, x.type))
-    return _turned(eighths, angle.scaled(_negated(factor, x.view(x.type.unsigned))))
+    return _turned(eighths, angle, _negated(factor, x.view(x.type.unsigned)))
 
 
 def arctan(x: Lanes) -> Lanes:
@@ -112,7 +113,7 @@ def arctan2(y: Lanes, x: Lanes) -> Lanes:
     is_steep = abs(y) > abs(x)
     longer, shorter = maximum(abs(y), abs(x)), minimum(abs(x), abs(y))
     edge = 2.0 ** (float_format(x).bias // 2)
-    is_usual = (shorter > 1 / edge) & (longer < edge)
+    is_usual = (shorter >= 1 / edge) & (longer < edge)
 
     def moved(side: Lanes) -> Lanes:
         """Only the ratio matters, so both may go to where nothing overflows or underflows."""
@@ -120,7 +121,7 @@ def arctan2(y: Lanes, x: Lanes) -> Lanes:
         scale = where(is_usual, 1, where(longer == math.inf, 0, scale))
         return where(side == math.inf, 1, side * scale)
 
-    is_rare = any_lane(~is_usual)
+    is_rare = any_outside(shorter, 1 / edge, edge) | any_outside(longer, 1 / edge, edge)
     far = unless(is_rare, longer, lambda: where(longer == 0, 1, moved(longer)))
     near = unless(is_rare, shorter, lambda: moved(shorter))
 
@@ -131,7 +132,7 @@ def arctan2(y: Lanes, x: Lanes) -> Lanes:
     eighths = where(is_diagonal, 1, where(is_steep, constant(2, x.type), 0))
     eighths = where(signbit(x), 4 - eighths, eighths)
     direction = where(is_steep ^ signbit(x), -1, constant(1, x.type))
-    return copysign(_turned(eighths, angle.scaled(direction)), y)
+    return copysign(_turned(eighths, angle, direction), y)
 
 
 def _negated(x: Lanes, signs: Lanes) -> Lanes:
@@ -175,6 +176,24 @@ def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
     return quarters, Pair(high, low)
 
 
+def _reduced_float32(x: Lanes) -> tuple[Lanes, Pair]:
+    """`_reduced` to a pair of float32, which needs no float64 unless an angle is large."""
+    (first, second, third), shifter = split_constant(_PI / 2, 24, 24), 1.5 * 2**23
+    shifted = fma(x, 2 / math.pi, shifter)
+    k = shifted - shifter
+    exact = fma(k, -first, x)
+    high = exact - k * second
+    low = fma(k, -third, fma(k, -second, exact - high))
+    parts = [Variable(each) for each in (shifted.view(U32), high, low)]
+    with when(any_outside(x, 0, _LARGE_ANGLE), rare=True):
+        quarters, wide = _reduced(x)
+        high = wide.high.to(F32)
+        others = quarters.to(U32), high, (wide.high - high.to(F64)).to(F32)
+        for part, other in zip(parts, others, strict=True):
+            part.value = where(x < _LARGE_ANGLE, part.value, other)
+    return parts[0].value, Pair(parts[1].value, parts[2].value)
+
+
 def _reduced_exactly(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """Payne and Hanek's reduction of one lane, which is at least 1.
 
@@ -205,11 +224,11 @@ def _reduced_exactly(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return ((top + 2**29) >> 30).to(U64), where(x == math.inf, math.nan, r.high), r.low
 
 
-def _turned(eighths: Lanes, angle: Pair) -> Lanes:
-    """The angle plus up to four times π/4."""
+def _turned(eighths: Lanes, angle: Pair, factor: Lanes) -> Lanes:
+    """Up to four times π/4, plus the angle times a factor of ±1 or ±2."""
     high, low = split_constant(_PI / 4, precision(eighths) - 2)
-    total = angle.added_to(eighths * high)
-    return total.high + fma(eighths, low, total.low)
+    total = product_plus(angle.high, factor, eighths * high)
+    return total.high + fma(eighths, low, multiply_add(angle.low, factor, total.low))
 
 
 def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
