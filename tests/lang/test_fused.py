@@ -41,7 +41,12 @@ def hard_operands(dtype, count):
     c = np.choose(random.integers(0, 5, count), [-a * b, a * 0, floats(power + gap)], mode="clip")
     sizes = np.array([0, 1, np.inf, np.nan, info.max, info.tiny, info.smallest_subnormal], dtype)
     limits = np.meshgrid(*[np.r_[sizes, -sizes]] * 3)
-    return [np.r_[x, more.ravel()] for x, more in zip((a, b, c), limits, strict=True)]
+    # These products fall just short of half the least subnormal.
+    root, odd = 2.0 ** (least // 2), np.arange(-63, 64, 2)
+    short = root * (1 + float(info.eps)), 2.0 ** (least - 1 - least // 2) * (1 - float(info.eps))
+    ties = np.broadcast_arrays(*short, float(info.tiny) + odd * 2.0**least)
+    columns = zip((a, b, c), limits, ties, strict=True)
+    return [np.concatenate([each.ravel() for each in column]).astype(dtype) for column in columns]
 
 
 @np.errstate(all="ignore")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from lanewise.lang.control import Variable, when
 from lanewise.lang.functions import any_lane, clamp, concatenate, isfinite, where
-from lanewise.lang.lanes import F32, F64, I64, U64, Lanes, Operand, alike, intrinsic
+from lanewise.lang.lanes import F32, F64, I64, U32, U64, Lanes, Operand, alike, intrinsic
 from lanewise.lang.trace import assign, current, dialect, emit
 
 # Between these, no step of a float64 product and its error overflows or underflows.
@@ -77,7 +77,14 @@ def _call_emulation(operands: list[Lanes]) -> Lanes:
 
 
 def _float32_fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    return _odd_sum(a.to(F64) * b.to(F64), c.to(F64)).to(F32)
+    product, addend = a.to(F64) * b.to(F64), c.to(F64)
+    total = product + addend
+    result, size = Variable(total.to(F32)), abs(total.to(F32))
+    # Rounding twice does harm only at a tie, whose place is fixed unless the result is subnormal.
+    is_tie = total.view(U64).to(U32) << 3 == 1 << 31
+    with when(any_lane(is_tie | (size <= 2.0**-126) & (total != 0)), rare=True):
+        result.value = _odd_sum(product, addend).to(F32)
+    return result.value
 
 
 def _float64_fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:

@@ -43,13 +43,6 @@ def polynomial(x: Lanes, coefficients: Sequence[Operand], step: Step = unfused) 
     return total
 
 
-def long_polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    """A fused `polynomial`, with the odd and the even terms in two chains that run side by side."""
-    square = x * x
-    odd, even = (polynomial(square, coefficients[first::2], fma) for first in (1, 2))
-    return fma(x, fma(x, even, odd), coefficients[0])
-
-
 def float_bits(value: float, type: Type) -> int:
     """The bits of a constant that is 0 or a normal number."""
     return int.from_bytes(struct.pack(">f" if type.bits == 32 else ">d", value))

@@ -64,15 +64,18 @@ _ESTIMATED = {32: (2.0**-70, 2.0**120), 64: (2.0**-900, 2.0**1000)}
 def power(x: Lanes, y: Lanes) -> Lanes:
     """The special cases are those of C's `pow`. A power that the type can hold is exact."""
     size, bounds = abs(x), _ESTIMATED[x.type.bits]
+
+    def finished(magnitude: Lanes) -> Lanes:
+        is_special = ~(x > 0) | ~isfinite(x + y)
+        return unless(any_lane(is_special), magnitude, lambda: _with_special_cases(x, y, magnitude))
+
     if x.type.bits not in dialect().fused_bits:
-        return _with_special_cases(x, y, slow_power(size, y))
+        return finished(slow_power(size, y))
     estimate, is_sure = (_float32_estimate if x.type == F32 else _float64_estimate)(size, y)
 
     def general() -> Lanes:
         in_doubt = (~is_sure | is_outside(size, *bounds)) & (size > 0) & isfinite(size)
-        magnitude = unless(any_lane(in_doubt), estimate, lambda: slow_power(size, y))
-        is_special = ~(x > 0) | ~isfinite(x + y)
-        return unless(any_lane(is_special), magnitude, lambda: _with_special_cases(x, y, magnitude))
+        return finished(unless(any_lane(in_doubt), estimate, lambda: slow_power(size, y)))
 
     return unless(any_lane(~is_sure) | any_outside(x, *bounds), estimate, general)
 

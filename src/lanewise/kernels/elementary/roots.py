@@ -8,7 +8,7 @@ from lanewise.kernels.coefficients import CBRT
 from lanewise.kernels.elementary.arithmetic import (
     any_outside,
     exact_product,
-    long_polynomial,
+    polynomial,
     precision,
     product_plus,
     shortened,
@@ -66,7 +66,7 @@ def cbrt(x: Lanes) -> Lanes:
     third = fma(top_word.to(F32), 1 / 3, offset).to(I32).to(x.type.unsigned) << (bits - 32)
     guess = shortened(third.view(x.type), precision(x) // 3)
     e = multiply_add(guess * guess, -guess, size) / size
-    root = copysign(fma(guess * e, long_polynomial(e, CBRT[bits]), guess), x)
+    root = copysign(fma(guess * e, polynomial(e, CBRT[bits], fma), guess), x)
 
     def scaled_back() -> Lanes:
         return where((x != 0) & isfinite(x), root * factor(1 / step), x)

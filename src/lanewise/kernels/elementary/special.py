@@ -11,7 +11,6 @@ from lanewise.kernels.elementary.arithmetic import (
     Pair,
     exact_product,
     exact_sum,
-    long_polynomial,
     nearest_integer,
     ordered_sum,
     polynomial,
@@ -94,7 +93,7 @@ def _log_gamma(x: Lanes) -> Lanes:
 
     first, *others = LOG_GAMMA[64]
     near_two = (
-        Pair(constant(first, F64), t * long_polynomial(t, others)).normalised().times_float(t)
+        Pair(constant(first, F64), t * polynomial(t, others, fma)).normalised().times_float(t)
     )
     small = near_two.plus(logarithm.scaled(where(n < 2, -1, constant(1, F64)))).rounded()
 
@@ -121,7 +120,7 @@ def _tail(x: Pair, square: Pair, table: Mapping[int, Sequence[float]]) -> tuple[
     # u is only near the quotient. The remainder matters to the linear term alone.
     remainder = fma(-u, above.high, above.high - 4) + (above.low + x.low) * (1 - u)
     linear = product_plus(u, second, first)
-    higher = fma(u * u, long_polynomial(u, others), fma(remainder, second / above.high, linear.low))
+    higher = fma(u * u, polynomial(u, others, fma), fma(remainder, second / above.high, linear.low))
     divisor = Pair.nearest(_ROOT_PI, u).times(x).plus(Pair(linear.high, higher))
     raised = Exponential.of_pair(square.scaled(-1))
     return raised, raised.significand().over(divisor)

@@ -17,7 +17,7 @@ from lanewise.kernels.coefficients import (
 from lanewise.kernels.elementary.arithmetic import (
     Pair,
     any_outside,
-    long_polynomial,
+    nearest_integer,
     ordered_sum,
     polynomial,
     precision,
@@ -55,7 +55,6 @@ _PI = Fraction("3.141592653589793238462643383279502884197169399375105820974945")
 _HUGE_ANGLE = 2.0**24
 _LARGE_ANGLE = 2.0**10
 _QUARTER_TURN = split_constant(_PI / 2, 29, 29)
-_SHIFTER = 1.5 * 2**52
 _WORD = 2**32 - 1
 
 
@@ -77,11 +76,11 @@ def tan(x: Lanes) -> Lanes:
     first, *others = COT[x.type.bits]
     higher_terms = fma(r.high * square, polynomial(square, others, fma), r.low * -0.72)
     even = product_plus(r.high, fma(r.high, first, higher_terms), 1)
-    above, below = Pair.where(is_odd, even, r), Pair.where(is_odd, r, even)
+    above, below = Pair.where(is_odd, Pair(-even.high, -even.low), r), Pair.where(is_odd, r, even)
     inverse = 1 / below.high
     y = above.high * inverse
     y = fma(fma(-y, below.low, fma(-y, below.high, above.high) + above.low), inverse, y)
-    return _negated(y, x.view(quarters.type) ^ (quarters << (x.type.bits - 1)))
+    return _negated(y, x.view(quarters.type))
 
 
 def arcsin(x: Lanes) -> Lanes:
@@ -146,8 +145,7 @@ def _sine(quarters: Lanes, r: Pair, type: Type) -> Lanes:
     if type == F32:
         # With so many bits to spare, one polynomial serves for the cosine too.
         angle = where(is_odd, math.pi / 2 - abs(r.high), r.high)
-        y = angle * polynomial(angle * angle, ROUGH_SIN[64], fma)
-        return _negated(y, quarters << 62).to(F32)
+        return _negated(angle * polynomial(angle * angle, ROUGH_SIN[64]), quarters << 62).to(F32)
     square = r.high * r.high
     cosine = ordered_sum(constant(1, F64), square * -0.5)
     quartic = (square * square) * polynomial(square, COS[64])
@@ -162,11 +160,10 @@ def _reduced(x: Lanes) -> tuple[Lanes, Pair]:
     The turns are taken off in float64, in pieces whose products are exact (Cody and Waite).
     """
     wide, (first, second, third) = x.to(F64), _QUARTER_TURN
-    shifted = fma(wide, 2 / math.pi, _SHIFTER)
-    k, quarters = shifted - _SHIFTER, shifted.view(U64)
+    k, quarters = nearest_integer(wide * (2 / math.pi))
     exact, is_hard = multiply_add(k, -first, wide), x >= _HUGE_ANGLE
     if x.type == F32:
-        r = Pair(fma(k, -second - third, exact), constant(0, F64, x.width))
+        r = Pair(exact - k * (second + third), constant(0, F64, x.width))
     else:
         r = ordered_sum(exact, k * -second)
         r = ordered_sum(r.high, r.low - k * third)
@@ -238,11 +235,11 @@ def _small_arcsin(x: Lanes) -> tuple[Lanes, Pair]:
     root = sqrt(square)
     # The tiny addend changes no sum but 0, and so spares x = 1 a division of 0 by 0.
     low = fma(-root, root, square) / multiply_add(root, 2, 2.0**-100)
-    high, series = where(is_small, x, root), long_polynomial(square, ARCSIN[x.type.bits])
+    high, series = where(is_small, x, root), polynomial(square, ARCSIN[x.type.bits], fma)
     return is_small, Pair(high, fma(high * square, series, where(is_small, 0, low)))
 
 
 def _arctan_excess(t: Lanes, addend: Lanes) -> Lanes:
     """arctan t - t + addend, for |t| up to 0.6."""
     square = t * t
-    return fma(t * square, long_polynomial(square, ARCTAN[t.type.bits]), addend)
+    return fma(t * square, polynomial(square, ARCTAN[t.type.bits], fma), addend)
