@@ -287,7 +287,7 @@ def every_kind_of_arithmetic(a, b):
 
 @lw.fuse
 def with_rare_branches(x):
-    return np.sin(x), np.cbrt(x), np.log10(x), x**3
+    return np.sin(x), np.cbrt(x), np.log10(x), np.expm1(x), x**3
 
 
 _FAMILIES = casts, fused, row_functions, reductions, prelus, pools, samplers, quantizers

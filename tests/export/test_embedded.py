@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from elementary.test_elementary import arguments as elementary_arguments
 from export.linked import needed, tool
+from ops.judge import assert_same
 
 import lanewise as lw
 from lanewise.cli import main
@@ -161,6 +163,22 @@ def test_the_bits_are_those_of_the_host(target):
     arrays = x, scale, None, (y := np.zeros_like(expected))
     run(target, "quantize", {"scheme": "int8"}, *arrays, function="quantize_given", shape=x.shape)
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("target", EMBEDDED_TARGETS)
+def test_fused_multiply_adds_and_tables_give_the_bits_of_the_host(target, dtype):
+    @lw.fuse
+    def curved(x):
+        return np.expm1(x) * abs(x) ** x
+
+    (x,) = elementary_arguments("expm1", dtype, 20)
+    exported, y = export([curved], target, dtype), np.zeros_like(x)
+    name = "lanewise_curved"
+    with closing(emulator(target).load(exported.object, name, exported.parameters[name])) as loaded:
+        assert loaded(x, y, x.size) == 0
+    assert_same(curved(x), y, target, x)
 
 
 @pytest.mark.slow

@@ -38,12 +38,12 @@ from lanewise.lang import (
 LaneFunction = Callable[..., Lanes]
 
 ELEMENTARY: dict[str, int] = {
-    **dict.fromkeys(("exp", "exp2", "log", "tanh"), 32),
-    **dict.fromkeys(("expm1", "log2", "log10", "log1p", "cbrt", "hypot", "arctan"), 40),
-    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "sinh", "cosh", "expit"), 50),
-    **dict.fromkeys(("arctan2", "arcsinh", "arccosh", "arctanh", "xlogy", "logit"), 70),
-    **dict.fromkeys(("logaddexp", "erf", "erfc", "ndtr"), 120),
-    **dict.fromkeys(("power", "gammaln"), 150),
+    **dict.fromkeys(("exp", "exp2", "expm1", "expit", "sinh", "cosh", "cbrt", "hypot"), 32),
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "arctan", "arctanh"), 32),
+    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "tanh", "arcsinh", "arccosh"), 45),
+    **dict.fromkeys(("arctan2", "xlogy", "logit"), 60),
+    **dict.fromkeys(("logaddexp", "erf", "erfc", "ndtr", "power"), 90),
+    "gammaln": 120,
 }
 """The elementary functions, each with about how many instructions it takes."""
 
