@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lanewise.convert import compressed, layers, layouts, loaders
 from lanewise.convert.compressed import Group
 from lanewise.convert.config import stated_type, with_type
+from lanewise.convert.files import Contents, new_files
 from lanewise.convert.layers import QUANTIZABLE_TYPES, LayerChoice
+from lanewise.convert.loaders import Chosen, Left
 from lanewise.convert.quantizing import QuantizeStep, SharedScale
 from lanewise.convert.recipe import ModelRecipe, Rule, is_type
-from lanewise.convert.steps import ConversionStep, CopyStep, plain_step
+from lanewise.convert.steps import CopyStep, plain_step
 from lanewise.convert.weights import StoredTensor, Weights, brief
 from lanewise.formats import FORMATS
 from lanewise.schemes import SCHEMES, Scheme
@@ -22,19 +24,15 @@ from lanewise.schemes import SCHEMES, Scheme
 _GROUPED = ("int4", "int4_asym")
 
 
-@dataclass(frozen=True)
-class QuantizationPlan:
-    schemes: dict[str, str]
-    """The name of each scheme that is used, and how it was fitted to the model."""
-    steps: list[ConversionStep]
-    config: dict[str, Any]
-    """The new config.json."""
-    cautions: list[str]
-
-
 def plan_quantization(
-    root: Path, files: Sequence[Weights], config: dict[str, Any], recipe: ModelRecipe
-) -> QuantizationPlan:
+    root: Path,
+    shards: Mapping[Path, Weights],
+    config: dict[str, Any],
+    recipe: ModelRecipe,
+    contents: Contents,
+) -> dict[str, Any]:
+    """Adds the new shards to the contents, with their schemes and cautions. Gives the config."""
+    files = shards.values()
     tensors = [tensor for file in files for tensor in file.tensors]
     layouts.refuse_quantized(tensors)
     for file in files:
@@ -67,17 +65,18 @@ def plan_quantization(
         steps.append(QuantizeStep(weight, name, schemes[name], search, shared))
 
     groups = _groups(chosen, schemes, choice, recipe)
-    cautions = list(loaders.cautions(chosen, left, config))
+    contents.cautions += loaders.cautions(chosen, left, config)
     dequantize = loaders.should_dequantize(groups, config)
     needy = [name for name, scheme in schemes.items() if loaders.needs_bfloat16(scheme)]
     if needy and not dequantize and _compute_type(chosen, config) != "bfloat16":
         config = with_type(config, FORMATS["bfloat16"])
-        cautions.append(
+        contents.cautions.append(
             f"config.json now says bfloat16, the only type in which transformers runs {needy[0]}."
         )
     described = compressed.quantization_config(groups, choice.ignored(left, chosen), dequantize)
-    phrases = {group.name: _phrase(group) for group in groups}
-    return QuantizationPlan(phrases, steps, config | {"quantization_config": described}, cautions)
+    contents.schemes = {group.name: _phrase(group) for group in groups}
+    contents.converted = new_files(shards, steps)
+    return config | {"quantization_config": described}
 
 
 def _phrase(group: Group) -> str:
@@ -113,12 +112,7 @@ def _choose(
     return chosen, left
 
 
-def _refuse_idle(
-    root: Path,
-    chosen: Mapping[StoredTensor, str],
-    left: Mapping[StoredTensor, str],
-    recipe: ModelRecipe,
-) -> None:
+def _refuse_idle(root: Path, chosen: Chosen, left: Left, recipe: ModelRecipe) -> None:
     """Refuses a recipe, or a rule of one, that would quantize nothing."""
 
     def reasons(rule: Rule | None) -> str:
@@ -140,7 +134,7 @@ def _refuse_idle(
             )
 
 
-def _compute_type(chosen: Mapping[StoredTensor, str], config: dict[str, Any]) -> str:
+def _compute_type(chosen: Chosen, config: dict[str, Any]) -> str:
     """The type that a loader will compute in, and round the scales to."""
     if (stated := stated_type(config)) and stated.name in QUANTIZABLE_TYPES:
         return stated.name
@@ -148,7 +142,7 @@ def _compute_type(chosen: Mapping[StoredTensor, str], config: dict[str, Any]) ->
 
 
 def _fitted_schemes(
-    chosen: Mapping[StoredTensor, str], config: dict[str, Any], recipe: ModelRecipe
+    chosen: Chosen, config: dict[str, Any], recipe: ModelRecipe
 ) -> dict[str, Scheme]:
     """The named schemes, with scales of the model's type and groups that divide its widths."""
     schemes = {name: SCHEMES[name] for name in set(chosen.values())}
@@ -185,10 +179,7 @@ def _misfit(weight: StoredTensor, scheme: Scheme) -> str | None:
 
 
 def _groups(
-    chosen: Mapping[StoredTensor, str],
-    schemes: Mapping[str, Scheme],
-    choice: LayerChoice,
-    recipe: ModelRecipe,
+    chosen: Chosen, schemes: Mapping[str, Scheme], choice: LayerChoice, recipe: ModelRecipe
 ) -> list[Group]:
     """The config's groups. One takes every linear layer that no other one names."""
     experts = {name for weight, name in chosen.items() if layers.experts_of(weight)}

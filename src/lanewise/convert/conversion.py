@@ -19,9 +19,9 @@ from lanewise.convert.steps import (
     ConversionStep,
     Reader,
     ResultBytes,
-    Workers,
     is_worth_sharing,
-    workers_for,
+    readers_for,
+    run_jobs,
 )
 from lanewise.convert.weights import is_gguf, read_weights
 from lanewise.formats import FORMATS
@@ -90,34 +90,34 @@ class Conversion:
     def run(self, advance: Callable[[int], object]) -> None:
         """`advance` is told of each number of bytes that is read."""
         self.has_run = True
-        with suppress(_Refused), workers_for(self.contents.steps, advance) as workers:
+        with suppress(_Refused), readers_for(self.contents.steps, advance) as readers:
             if isinstance(self.output, OutputFolder):
                 with self.output.opened() as folder:
-                    self._write_folder(folder, workers)
+                    self._write_folder(folder, readers)
             else:
                 with self.output.opened() as file:
-                    self._write_tensors(self.contents.converted[Path()], file, workers)
+                    self._write_tensors(self.contents.converted[Path()], file, readers)
                     if self.refused:
                         raise _Refused
 
-    def _write_folder(self, folder: Path, workers: Workers) -> None:
+    def _write_folder(self, folder: Path, readers: list[Reader]) -> None:
         for path, new_file in self.contents.converted.items():
             with (folder / path).open("xb") as file:
-                self._write_tensors(new_file, file, workers)
+                self._write_tensors(new_file, file, readers)
         if self.refused:
             raise _Refused
-        buffer = workers.reader.buffer("input", COPY_BYTES)
+        buffer = readers[0].buffer("input", COPY_BYTES)
         for path, source in self.contents.copied.items():
             with (folder / path).open("xb") as file:
                 size = source.stat().st_size
                 for start in range(0, size, COPY_BYTES):
-                    file.write(workers.reader.read(source, start, buffer[: size - start]))
+                    file.write(readers[0].read(source, start, buffer[: size - start]))
                     stop_if_signalled()
         for path, text in self.contents.rewritten.items():
             with (folder / path).open("xb") as file:
                 file.writelines(map(str.encode, text()))
 
-    def _write_tensors(self, new_file: NewFile, file: BinaryIO, workers: Workers) -> None:
+    def _write_tensors(self, new_file: NewFile, file: BinaryIO, readers: list[Reader]) -> None:
         writer, steps, lock = _TensorWriter(new_file, file), new_file.steps, threading.Lock()
         self.losses |= {step: Losses() for step in steps if step.to}
 
@@ -132,9 +132,9 @@ class Conversion:
                 with lock:
                     self.losses[step].add(losses)
 
-        shared = is_worth_sharing(steps)
-        workers.run((job for step in steps for job in step.preparations()), shared)
-        workers.run((partial(run_part, step, at) for step in steps for at in step.parts), shared)
+        readers = readers if is_worth_sharing(steps) else readers[:1]
+        run_jobs((job for step in steps for job in step.preparations()), readers)
+        run_jobs((partial(run_part, step, at) for step in steps for at in step.parts), readers)
         assert self.refused or writer.written == new_file.data_size
         if not self.refused:
             writer.finish()

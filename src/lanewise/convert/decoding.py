@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lanewise.convert import compressed
 from lanewise.convert.losses import PART_VALUES, Losses
 from lanewise.convert.recipe import CastOptions
-from lanewise.convert.steps import ConversionStep, Reader, ResultBytes
+from lanewise.convert.steps import CastStep, ConversionStep, Reader, ResultBytes
 from lanewise.convert.weights import StoredTensor, Tensor, brief
 from lanewise.formats import FORMATS
 from lanewise.ops.quantize import dequantize
@@ -195,7 +195,7 @@ def _check_finite(tensor: StoredTensor, scales: NDArray[Any], scheme: Scheme) ->
         raise ValueError(f"{tensor.path}: the scale {brief(tensor.name)} is not finite")
 
 
-class WidenStep(ConversionStep):
+class WidenStep(CastStep):
     """Multiplies float8 by a scale for the tensor or for each row, as ComfyUI does.
 
     The product is exact in float64, so each value is rounded only once.
@@ -204,9 +204,8 @@ class WidenStep(ConversionStep):
     memory = 4 * PART_VALUES * _FLOAT64.size
 
     def __init__(self, weight: StoredTensor, scale: StoredTensor, options: CastOptions) -> None:
-        self.sources, self.results = (weight, scale), (weight.as_format(options.to),)
-        self.parts = range(0, weight.size, PART_VALUES)
-        self.to, self._options = options.to.name, options
+        super().__init__(weight, options)
+        self.sources = weight, scale
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         weight, scale = self.sources

@@ -129,15 +129,16 @@ def decoding_steps(
     tensors = [tensor for file in files for tensor in file.tensors]
     decoding = _checkpoint_steps(tensors, formats, recipe)
     rest = _not_taken(tensors, decoding)
-    widening = widening_steps(files, rest, recipe)
+    widening = _widening_steps(files, rest, recipe)
     rest = _not_taken(rest, widening)
     steps = decoding + widening
     # A weight that is decoded is judged again, in case it has a second kind of scale.
     refuse_quantized(rest, decoded=[step.sources[0] for step in steps if step.results])
     for file in files:
         refuse_quantized_header(without_layer_formats(file))
-    expects_scales = formats or widening or any(map(has_layer_formats, files))
-    if expects_scales and not has_model_mark(files):
+    expects_scales = formats or widening or any(map(_has_layer_formats, files))
+    # Under the model's mark, a float8 weight with no scale has the scale 1.
+    if expects_scales and not any(tensor.leaf == _MODEL_MARK for tensor in tensors):
         refuse_unscaled(rest, "though the model is a scaled one")
     return steps, rest
 
@@ -155,17 +156,16 @@ def _checkpoint_steps(
     if formats:
         layers: dict[str, dict[str, StoredTensor]] = {}
         for tensor in tensors:
-            layer, dot, leaf = tensor.name.rpartition(".")
-            layers.setdefault(layer + dot, {})[leaf] = tensor
+            layers.setdefault(tensor.prefix, {})[tensor.leaf] = tensor
         for prefix, parts in layers.items():
             steps += _layer_steps(prefix, parts, formats, recipe)
     if steps:
         counts = Counter(tensor.name for tensor in tensors)
         for step in steps:
             if step.results:
-                check_decodable(step.sources, recipe)
+                _check_decodable(step.sources, recipe)
             if twice := [tensor for tensor in step.sources if counts[tensor.name] > 1]:
-                raise cannot_decode(twice[0], "is stored twice")
+                raise _cannot_decode(twice[0], "is stored twice")
     return steps
 
 
@@ -182,7 +182,7 @@ def _layer_steps(
     if codes is None or scales is None:
         return
     if "weight_g_idx" in parts:
-        raise cannot_decode(parts["weight_g_idx"], "reorders its groups, which cannot be read")
+        raise _cannot_decode(parts["weight_g_idx"], "reorders its groups, which cannot be read")
     readings = [_reading(f"{prefix}weight", codes, scales, parts, format) for format in formats]
     # Formats may differ in words alone, as a group of a row's width does from a channel.
     distinct = {
@@ -191,7 +191,7 @@ def _layer_steps(
         if each
     }
     if len(distinct) != 1:
-        raise cannot_decode(
+        raise _cannot_decode(
             codes,
             f"({codes.type} {codes.shape}, with {scales.type} scales {scales.shape}) fits "
             f"{'several' if distinct else 'none'} of the formats in config.json",
@@ -271,14 +271,14 @@ def _expert_steps(tensors: Sequence[StoredTensor], recipe: ModelRecipe) -> Itera
         name, scales = blocks.name[:-7], by_name.get(f"{blocks.name[:-6]}scales")
         if scales is None:
             if blocks.type == "uint8" and blocks.shape[-1:] == (16,):
-                raise cannot_decode(blocks, "has no scales; convert the model's whole folder")
+                raise _cannot_decode(blocks, "has no scales; convert the model's whole folder")
             continue
         fits = len(blocks.shape) == 4 and blocks.shape == (*scales.shape, 16) and blocks.size
         if not fits or blocks.type != "uint8" or scales.type not in ("uint8", "F8_E8M0"):
-            raise cannot_decode(blocks, "has not the type and shape of gpt-oss MXFP4")
+            raise _cannot_decode(blocks, "has not the type and shape of gpt-oss MXFP4")
         experts, rows, *_ = blocks.shape
         if rows > PART_VALUES or blocks.size // experts > _MAX_EXPERT_BYTES:
-            raise cannot_decode(blocks, f"has experts of over 64 MiB or {PART_VALUES:,} rows")
+            raise _cannot_decode(blocks, f"has experts of over 64 MiB or {PART_VALUES:,} rows")
         if blocks.name.endswith("_blocks"):
             yield DecodeExpertsStep(name, blocks, scales, recipe.cast_for(blocks))
         else:
@@ -298,13 +298,13 @@ _LAYER_MARK = "comfy_quant"
 _LAYER_MARK_BYTES = 1 << 16
 
 
-def widening_steps(
+def _widening_steps(
     files: Sequence[Weights], tensors: Sequence[StoredTensor], recipe: ModelRecipe
 ) -> list[ConversionStep]:
     """Steps that widen a model's scaled weights and drop what only they had a use for."""
     by_name = {tensor.name: tensor for tensor in tensors}
     counts = Counter(tensor.name for tensor in tensors)
-    marks = [tensor for tensor in tensors if _split(tensor)[1] in (_MODEL_MARK, _LAYER_MARK)]
+    marks = [tensor for tensor in tensors if tensor.leaf in (_MODEL_MARK, _LAYER_MARK)]
     for file in files:
         _check_layers(file)
     for mark in marks:
@@ -314,12 +314,12 @@ def widening_steps(
     for weight in tensors:
         if not weight.is_float8:
             continue
-        layer, leaf = _split(weight)
+        layer = weight.prefix
         scales = [by_name[layer + name] for name in _MULTIPLIERS if layer + name in by_name]
-        if leaf != "weight" or not scales:
+        if weight.leaf != "weight" or not scales:
             continue
         if len(scales) > 1 or counts[weight.name] > 1 or counts[scales[0].name] > 1:
-            raise cannot_decode(weight, "has more than one scale, or is stored twice")
+            raise _cannot_decode(weight, "has more than one scale, or is stored twice")
         _check_pair(weight, scales[0], recipe)
         steps.append(WidenStep(weight, scales[0], recipe.cast_for(weight)))
         unused = [by_name[layer + name] for name in _INPUT_SCALES if layer + name in by_name]
@@ -327,39 +327,28 @@ def widening_steps(
     return steps + [DropStep(mark, "it marked scaled float8") for mark in marks]
 
 
-def has_model_mark(files: Sequence[Weights]) -> bool:
-    """Under this mark, a float8 weight with no scale has the scale 1."""
-    return any(_split(tensor)[1] == _MODEL_MARK for file in files for tensor in file.tensors)
-
-
-def has_layer_formats(file: Weights) -> bool:
+def _has_layer_formats(file: Weights) -> bool:
     return _LAYERS_KEY in (file.metadata or {})
 
 
 def without_layer_formats(file: Weights) -> Weights:
     """The file without the part of its header that widening makes untrue."""
-    if not has_layer_formats(file):
+    if not _has_layer_formats(file):
         return file
     kept = {key: text for key, text in (file.metadata or {}).items() if key != _LAYERS_KEY}
     return replace(file, metadata=kept or None)
-
-
-def _split(tensor: StoredTensor) -> tuple[str, str]:
-    """`a.b.weight` gives `a.b.` and `weight`."""
-    layer, dot, leaf = tensor.name.rpartition(".")
-    return layer + dot, leaf
 
 
 def _check_pair(weight: StoredTensor, scale: StoredTensor, recipe: ModelRecipe) -> None:
     rank = len(weight.shape)
     by_row = rank > 1 and weight.size > 0 and scale.shape == (weight.shape[0], *[1] * (rank - 1))
     if not scale.float_format or not (math.prod(scale.shape) == 1 or by_row):
-        raise cannot_decode(
+        raise _cannot_decode(
             scale,
             f"is {scale.type} of shape {scale.shape}; without a config.json that describes "
             "it, Lanewise reads only one float scale for a tensor or for each of its rows",
         )
-    check_decodable((weight, scale), recipe)
+    _check_decodable((weight, scale), recipe)
 
 
 def _check_layers(file: Weights) -> None:
@@ -376,7 +365,7 @@ def _check_layers(file: Weights) -> None:
 
 
 def _check_mark(mark: StoredTensor) -> None:
-    if _split(mark)[1] == _LAYER_MARK:
+    if mark.leaf == _LAYER_MARK:
         with mark.path.open("rb") as file:
             file.seek(mark.start)
             text = file.read(min(mark.size, _LAYER_MARK_BYTES))
@@ -425,17 +414,19 @@ def already_quantized(path: Path, sign: str) -> ValueError:
     return ValueError(f"{path} is already quantized ({sign}); convert the original model instead")
 
 
-def cannot_decode(tensor: StoredTensor, fault: str) -> ValueError:
+def _cannot_decode(tensor: StoredTensor, fault: str) -> ValueError:
     return ValueError(f"{tensor.path} is already quantized, and {brief(tensor.name)} {fault}")
 
 
-def check_decodable(parts: Sequence[StoredTensor], recipe: ModelRecipe) -> None:
-    """Refuses recipe that would part a weight, which comes first, from its scales."""
+def _check_decodable(parts: Sequence[StoredTensor], recipe: ModelRecipe) -> None:
+    """Refuses a recipe that would part a weight, which comes first, from its scales."""
     if recipe.cast_for(parts[0]).to.size == 1:
         fault = "has a scale, which a cast to 8 bits would lose; choose a wider type"
-        raise cannot_decode(parts[0], fault)
+        raise _cannot_decode(parts[0], fault)
     if any(map(recipe.keeps, parts)):
-        raise cannot_decode(parts[0], "must be decoded with its scale, so --keep may match neither")
+        raise _cannot_decode(
+            parts[0], "must be decoded with its scale, so --keep may match neither"
+        )
 
 
 def refuse_quantized(tensors: Sequence[StoredTensor], decoded: Sequence[StoredTensor] = ()) -> None:
@@ -483,12 +474,8 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _leaf(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
 def _is_scale(tensor: StoredTensor) -> bool:
-    leaf = _leaf(tensor.name)
+    leaf = tensor.leaf
     return bool(_SCALE.search(leaf)) and not _NOT_A_SCALE.search(leaf)
 
 
@@ -514,9 +501,9 @@ def _weight_named_by(scale: StoredTensor, owners: dict[str, StoredTensor]) -> St
 
 def _may_hold_codes(tensor: StoredTensor) -> bool:
     if tensor.is_float8:
-        is_weight = len(tensor.shape) > 1 or _leaf(tensor.name) == "weight"
+        is_weight = len(tensor.shape) > 1 or tensor.leaf == "weight"
     else:
-        leaf = _leaf(tensor.name)
+        leaf = tensor.leaf
         is_table = len(tensor.shape) > 1 and tensor.type != "int64" and not _BUFFER.search(leaf)
         is_weight = "int" in tensor.type and (is_table or bool(_INTEGER_WEIGHT.search(leaf)))
     return is_weight and not _is_scale(tensor)

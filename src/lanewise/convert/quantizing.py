@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,17 +18,15 @@ from lanewise.convert.losses import Losses
 from lanewise.convert.steps import ConversionStep, Job, Reader, ResultBytes, bytes_of
 from lanewise.convert.weights import StoredTensor, Tensor, brief, shared
 from lanewise.formats import FORMATS, Format
-from lanewise.kernels.descriptions import Description, Reduce
+from lanewise.kernels.descriptions import Reduce
 from lanewise.kernels.floats import decode
-from lanewise.kernels.layout import Layout
 from lanewise.kernels.quantize.scales import FiniteMagnitude
 from lanewise.kernels.reducer import Counts, Elements, Reducer
 from lanewise.lang import F32, F64, Lanes, Type, constant
-from lanewise.ops.quantize import describe_dequantize, describe_quantize
-from lanewise.runtime.libraries.numpy import LIBRARY as NUMPY
-from lanewise.runtime.program import program_for
-from lanewise.runtime.selection import best_cpu_target
-from lanewise.schemes import SCHEMES, GgufScheme, Scheme
+from lanewise.ops.arguments import Array
+from lanewise.ops.quantize import dequantize, quantize
+from lanewise.ops.registry import declare
+from lanewise.schemes import Quantized, Scheme
 
 _FLOAT32, _FLOAT64 = FORMATS["float32"], FORMATS["float64"]
 # Below this sum of squares, the squares of the errors may have vanished in float32.
@@ -83,115 +81,42 @@ class SquaredError(Reducer[Squares]):
         return state
 
 
-class BandQuantizer:
-    """One thread's arrays for bands of one shape, and the kernels of `lw.quantize` bound to them.
+# As operators, these have compiled entries, so a band holds Python's lock only for microseconds.
+@declare("values", "decoded", is_listed=False)
+def _squared_error(values: Array, decoded: Array, total: Format, out: Any = None) -> Reduce:
+    return Reduce(SquaredError(values.format, total), axes=(0,))
 
-    Binding them once spares each band the checks of a call, during which no other thread can run.
-    """
 
-    def __init__(
-        self,
-        reader: Reader,
-        shape: tuple[int, int],
-        source: Format,
-        scheme: Scheme,
-        search: bool,
-        has_importance: bool = False,
-    ) -> None:
-        self._source = source
-        self.values = reader.array("input", shape, source)
-        self.codes = reader.array("codes", scheme.codes_shape(shape), scheme.code_format)
-        self.scales = reader.array("scales", scheme.scales_shape(shape), scheme.scale_format)
-        self._decoded = reader.array("values", shape, _FLOAT32)
-        self.global_scale = np.ones((), np.float32)
-        """The caller sets it, if the scheme has one."""
-        self._greatest = np.zeros((), np.float32)
+@declare("values", is_listed=False)
+def _greatest_finite_magnitude(values: Array, out: Any = None) -> Reduce:
+    return Reduce(FiniteMagnitude(values.format), axes=(0,))
 
-        self.importance = np.ones(shape[1] * has_importance, np.float32)
-        """The caller fills it, if there is one."""
 
-        is_gguf = isinstance(scheme, GgufScheme)  # Its scales lie among its codes.
-        parts, given = [self.codes] if is_gguf else [self.codes, self.scales], [self.values]
-        given_scale = self.zero_points = None
-        if not scheme.symmetric and not is_gguf:
-            self.zero_points = reader.array("zero points", self.scales.shape, FORMATS["int8"])
-            parts.append(self.zero_points)
-        if scheme.has_global_scale:
-            given_scale = _layout_of(self.global_scale)
-            parts.append(np.ones((), np.float32))
-            given.append(self.global_scale)
-        given += [self.importance] * has_importance
-        encoding = describe_quantize(
-            _layout_of(self.values),
-            global_scale=given_scale,
-            importance=_layout_of(self.importance) if has_importance else None,
-            scheme=scheme,
-            search=search,
+def quantize_band(
+    weight: StoredTensor, values: NDArray[Any], reader: Reader, losses: Losses, **options: Any
+) -> Quantized:
+    """`lw.quantize` of some of a weight's rows. It counts the error, and refuses a lost value."""
+    band: Quantized = quantize(values, **options)
+    decoded = dequantize(band, out=reader.array("values", values.shape, _FLOAT32))
+    for total in _FLOAT32, _FLOAT64:
+        errors, squares = map(float, _squared_error(values.ravel(), decoded.ravel(), total))
+        if squares > _LEAST_FLOAT32_SUM and math.isfinite(errors + squares):
+            break
+    # The errors are finite only if all the values are, before and after.
+    if not math.isfinite(errors):
+        with np.errstate(invalid="ignore"):
+            is_finite = np.isfinite(values).all()
+        fault = "has values too large to quantize" if is_finite else "holds NaN or an infinity"
+        raise ValueError(
+            f"{weight.path}: {brief(weight.name)} {fault}; "
+            "mend it, or leave it as it is with --keep"
         )
-        decoding = describe_dequantize(
-            _layout_of(self.codes),
-            None if is_gguf else _layout_of(self.scales),
-            zero_points=None if self.zero_points is None else _layout_of(self.zero_points),
-            global_scale=given_scale,
-            scheme=scheme,
-            padded=False,
-            dtype="float32",
-        )
-        self._encode = _bound(encoding, given, parts)
-        self._decode = _bound(decoding, parts, [self._decoded])
-        self._sums: dict[Format, tuple[Callable[[], None], NDArray[Any]]] = {}
-        self._measure: Callable[[], None] | None = None
-
-    def greatest_magnitude(self) -> float:
-        """Among the finite `values`."""
-        if self._measure is None:
-            reduction = Reduce(FiniteMagnitude(self._source), axes=(0,))
-            self._measure = _bound(reduction, [self.values.ravel()], [self._greatest])
-        self._measure()
-        return float(self._greatest)
-
-    def quantize(self) -> tuple[float, float]:
-        """Fills `codes` and `scales`. Gives the sums of the squared errors and the squared values.
-
-        The first sum is finite only if all the values are, before and after.
-        """
-        self._encode()
-        self._decode()
-        errors, squares = self._squares(_FLOAT32)
-        is_in_range = squares > _LEAST_FLOAT32_SUM and math.isfinite(errors + squares)
-        return (errors, squares) if is_in_range else self._squares(_FLOAT64)
-
-    def _squares(self, total: Format) -> tuple[float, float]:
-        if total not in self._sums:
-            sums = np.zeros(2, total.dtype)
-            reduction = Reduce(SquaredError(self._source, total), axes=(0,), keepdims=True)
-            inputs = [self.values.ravel(), self._decoded.ravel()]
-            self._sums[total] = _bound(reduction, inputs, [sums[:1], sums[1:]]), sums
-        run, sums = self._sums[total]
-        run()
-        errors, squares = sums.tolist()
-        return errors, squares
-
-
-def _layout_of(array: NDArray[Any]) -> Layout:
-    return NUMPY.view(array, "a band").layout
-
-
-def _bound(
-    description: Description, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
-) -> Callable[[], None]:
-    """A call that runs the description on these very arrays."""
-    layouts = [tuple(map(_layout_of, arrays)) for arrays in (inputs, outputs)]
-    program = program_for(description, *layouts, best_cpu_target(), "cpu")
-    sources, results = (
-        [NUMPY.view(each, "a band") for each in arrays] for arrays in (inputs, outputs)
-    )
-    return partial(program.run, sources, results, (), fresh=True)
+    losses.squared_error, losses.squared_values = errors, squares
+    return band
 
 
 # The greatest element of NVFP4 times its greatest block scale.
 _NVFP4_RANGE = 6 * 448
-_FLOAT32_MAX = FORMATS["float32"].max_value
 
 
 class SharedScale:
@@ -212,14 +137,15 @@ class SharedScale:
                     yield partial(self._measure, weight, start, rows)
 
     def _measure(self, weight: StoredTensor, start: int, rows: int, reader: Reader) -> None:
-        greatest = _read_band(reader, weight, SCHEMES["nvfp4"], start, rows).greatest_magnitude()
+        greatest = float(_greatest_finite_magnitude(_rows(reader, weight, start, rows).ravel()))
         with self._lock:
             self._greatest = max(self._greatest, greatest)
 
     @property
-    def value(self) -> float:
-        """Rounding this to float32 gives the quotient of a float32 division."""
-        return min(_NVFP4_RANGE / self._greatest, _FLOAT32_MAX) if self._greatest else 1.0
+    def value(self) -> NDArray[np.float32]:
+        """Rounding the quotient to float32 gives that of a float32 division."""
+        quotient = _NVFP4_RANGE / self._greatest if self._greatest else 1.0
+        return np.array(min(quotient, _FLOAT32.max_value), np.float32)
 
 
 class QuantizeStep(ConversionStep):
@@ -255,13 +181,11 @@ class QuantizeStep(ConversionStep):
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (weight,), scheme = self.sources, self._scheme
         stored = LayerTensors.of(weight, scheme)
-        band = _read_band(reader, weight, scheme, start, self.parts.step, self._search)
-        if self._global_scale:
-            band.global_scale[()] = self._global_scale.value
-        losses.squared_error, losses.squared_values = band.quantize()
-        if not math.isfinite(losses.squared_error):
-            raise not_finite(weight, band.values)
-
+        values = _rows(reader, weight, start, self.parts.step)
+        given = self._global_scale.value if self._global_scale else None
+        band = quantize_band(
+            weight, values, reader, losses, scheme=scheme, search=self._search, global_scale=given
+        )
         codes, scales = band.codes, band.scales
         if stored.codes.type == "int32":
             compressed.flip_sign_bits(codes, scheme.bits)
@@ -271,35 +195,16 @@ class QuantizeStep(ConversionStep):
         yield ResultBytes(stored.codes.name, start * row_bytes, bytes_of(codes))
         scales_offset = (start // scheme.block_shape(weight.shape)[0]) * scales[0].nbytes
         yield ResultBytes(stored.scales.name, scales_offset, bytes_of(scales))
-        if stored.zero_points and band.zero_points is not None:
+        if stored.zero_points:
             words = compressed.pack_zero_points(band.zero_points, scheme.bits)
             offset = compressed.packed_words(start, scheme.bits) * words[0].nbytes
             yield ResultBytes(stored.zero_points.name, offset, bytes_of(words))
         if stored.extra and start == 0:
-            extra = band.global_scale if self._global_scale else np.array(weight.shape, np.int64)
+            extra = np.array(weight.shape, np.int64) if given is None else given
             yield ResultBytes(stored.extra.name, 0, bytes_of(extra))
 
 
-def _read_band(
-    reader: Reader,
-    weight: StoredTensor,
-    scheme: Scheme,
-    start: int,
-    rows: int,
-    search: bool = False,
-) -> BandQuantizer:
-    (height, width), source = weight.shape, FORMATS[weight.type]
-    band = reader.prepared(
-        BandQuantizer, (min(rows, height - start), width), source, scheme, search
-    )
-    reader.part(weight, start * width * source.size, bytes_of(band.values))
-    return band
-
-
-def not_finite(weight: StoredTensor, band: NDArray[Any]) -> ValueError:
-    with np.errstate(invalid="ignore"):
-        is_finite = np.isfinite(band).all()
-    fault = "has values too large to quantize" if is_finite else "holds NaN or an infinity"
-    return ValueError(
-        f"{weight.path}: {brief(weight.name)} {fault}; mend it, or leave it as it is with --keep"
-    )
+def _rows(reader: Reader, weight: StoredTensor, start: int, most: int) -> NDArray[Any]:
+    height, width = weight.shape
+    rows = range(start, min(start + most, height))
+    return reader.rows("input", weight, rows, width, FORMATS[weight.type])

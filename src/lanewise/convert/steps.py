@@ -10,12 +10,12 @@ import math
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,6 @@ from lanewise.runtime.cpu.threads import get_num_threads, set_num_threads
 
 _MOST_OPEN_FILES = 4
 _CACHE_LINE = 64
-_MOST_PREPARED = 64
-
-Prepared = TypeVar("Prepared")
 
 
 class Reader:
@@ -42,7 +39,6 @@ class Reader:
         self._advance = advance
         self._files: dict[Path, BinaryIO] = {}
         self._buffers: dict[str, NDArray[np.uint8]] = {}
-        self._prepared: dict[Hashable, Any] = {}
         self.caster = cache(Caster)
 
     def read(self, path: Path, start: int, into: memoryview) -> memoryview:
@@ -65,7 +61,6 @@ class Reader:
         """Memory that lasts until the next call for the same purpose."""
         if purpose not in self._buffers or len(self._buffers[purpose]) < size:
             self._buffers.pop(purpose, None)
-            self._prepared.clear()  # They would keep the old memory alive.
             memory = np.empty(size + _CACHE_LINE, np.uint8)
             self._buffers[purpose] = memory[-memory.ctypes.data % _CACHE_LINE :]
         return self._buffers[purpose].data[:size]
@@ -73,16 +68,6 @@ class Reader:
     def array(self, purpose: str, shape: tuple[int, ...], format: Format) -> NDArray[Any]:
         """The same memory, as an array."""
         return np.ndarray(shape, format.dtype, self.buffer(purpose, math.prod(shape) * format.size))
-
-    def prepared(self, make: Callable[..., Prepared], *arguments: Hashable) -> Prepared:
-        """`make(self, *arguments)`, which is kept for as long as the arrays that it took last."""
-        key = make, arguments
-        found: Prepared | None = self._prepared.get(key)
-        if found is None:
-            if len(self._prepared) == _MOST_PREPARED:
-                self._prepared.clear()
-            found = self._prepared[key] = make(self, *arguments)
-        return found
 
     def rows(
         self, purpose: str, tensor: StoredTensor, rows: range, width: int, format: Format
@@ -161,8 +146,9 @@ class CopyStep(ConversionStep):
 
 class CastStep(ConversionStep):
     def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
-        self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
-        self.parts = range(0, tensor.size // FORMATS[tensor.type].size, PART_VALUES)
+        self.sources: Sequence[StoredTensor] = (tensor,)
+        self.results = (Tensor.of(tensor.name, options.to, tensor.shape),)
+        self.parts = range(0, math.prod(tensor.shape), PART_VALUES)
         self.to, self._options = options.to.name, options
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
@@ -226,36 +212,28 @@ _LEAST_MEMORY_OF_A_THREAD = 3 << 20
 _LEAST_SHARED_PART_BYTES = 64 << 10
 
 
-class Workers:
-    """The calling thread and its helpers. Each has a reader of its own."""
+def run_jobs(jobs: Iterable[Job], readers: Sequence[Reader]) -> None:
+    """Does them on a thread for each reader, the caller's first. An error or a signal stops all."""
+    pending, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
 
-    def __init__(self, readers: Sequence[Reader]) -> None:
-        self._readers = readers
-        self.reader = readers[0]
-        """The calling thread's."""
+    def work(reader: Reader) -> None:
+        try:
+            while not stopped.is_set():
+                with lock:
+                    job = next(pending, None)
+                if job is None:
+                    return
+                job(reader)
+                if reader is readers[0]:
+                    stop_if_signalled()
+        finally:
+            stopped.set()
 
-    def run(self, jobs: Iterable[Job], shared: bool) -> None:
-        """Does all the jobs, on every thread if `shared`. An error or a signal stops them all."""
-        pending, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
-
-        def work(reader: Reader) -> None:
-            try:
-                while not stopped.is_set():
-                    with lock:
-                        job = next(pending, None)
-                    if job is None:
-                        return
-                    job(reader)
-                    if reader is self.reader:
-                        stop_if_signalled()
-            finally:
-                stopped.set()
-
-        with ThreadPoolExecutor(len(self._readers)) as pool:
-            helpers = [pool.submit(work, reader) for reader in self._readers[1:] if shared]
-            work(self.reader)
-        for helper in helpers:
-            helper.result()
+    with ThreadPoolExecutor(len(readers)) as pool:
+        helpers = [pool.submit(work, reader) for reader in readers[1:]]
+        work(readers[0])
+    for helper in helpers:
+        helper.result()
 
 
 def is_worth_sharing(steps: Sequence[ConversionStep]) -> bool:
@@ -265,10 +243,10 @@ def is_worth_sharing(steps: Sequence[ConversionStep]) -> bool:
 
 
 @contextmanager
-def workers_for(
+def readers_for(
     steps: Iterable[ConversionStep], advance: Callable[[int], object]
-) -> Iterator[Workers]:
-    """As many workers as there are cores, or as there is memory for."""
+) -> Iterator[list[Reader]]:
+    """One for each thread: as many as there are cores, or as there is memory for."""
     cores = get_num_threads()
     memory = _LEAST_MEMORY_OF_A_THREAD + max((step.memory for step in steps), default=0)
     count = max(1, min(cores, _MEMORY_OF_ALL_THREADS // memory))
@@ -276,4 +254,4 @@ def workers_for(
         # A part stays in one core's cache from its reading to its writing, so no kernel shares it.
         set_num_threads(1)
         stack.callback(set_num_threads, cores)
-        yield Workers([stack.enter_context(closing(Reader(advance))) for _ in range(count)])
+        yield [stack.enter_context(closing(Reader(advance))) for _ in range(count)]

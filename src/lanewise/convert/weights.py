@@ -49,15 +49,21 @@ class Tensor:
         return format if format and format.kind == "float" else None
 
     @property
+    def prefix(self) -> str:
+        """`a.b.weight` has the prefix `a.b.` and the leaf `weight`."""
+        return self.name[: self.name.rfind(".") + 1]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
     def is_float8(self) -> bool:
         return self.type.startswith("float8")
 
     @staticmethod
     def of(name: str, format: Format, shape: tuple[int, ...]) -> Tensor:
         return Tensor(name, format.name, shared(shape), math.prod(shape) * format.size)
-
-    def as_format(self, format: Format) -> Tensor:
-        return Tensor.of(self.name, format, self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -296,12 +302,8 @@ class Npy(Weights):
         if min(shape, default=0) < 0:
             raise ValueError(f"it is inconsistent: it has the shape {brief(shape)}")
         start, size = head.tell(), math.prod(shape) * dtype.itemsize
-        if start + size != file_size:
-            fault = "truncated" if start + size > file_size else "inconsistent"
-            raise ValueError(
-                f"it is {fault}: it has {file_size:,} bytes, but its header says {start + size:,}"
-            )
         tensor = StoredTensor(path.stem, dtype.name, shape, size, path, start, not dtype.isnative)
+        _check_tiling([tensor], start, file_size)
         return Npy(path, [tensor], None, dtype, fortran_order)
 
     def write_header(self, tensors: Sequence[Tensor], file: BinaryIO) -> Iterable[int]:

@@ -18,8 +18,8 @@ from lanewise.convert.gguf import importance
 from lanewise.convert.gguf.container import TYPES, Field, Gguf, read_model, size_of
 from lanewise.convert.gguf.mixes import Mix, fitting, reason_to_keep
 from lanewise.convert.losses import PART_VALUES, Losses
-from lanewise.convert.quantizing import BandQuantizer, not_finite
-from lanewise.convert.recipe import GGUF_NAMES, CastOptions, ModelRecipe, is_type
+from lanewise.convert.quantizing import quantize_band
+from lanewise.convert.recipe import GGUF_NAMES, ModelRecipe, is_type
 from lanewise.convert.steps import CastStep, ConversionStep, CopyStep, Reader, ResultBytes, bytes_of
 from lanewise.convert.weights import StoredTensor, Tensor, brief
 from lanewise.formats import FORMATS
@@ -157,8 +157,7 @@ class GgufQuantizeStep(ConversionStep):
                 f"{weight.path}: {brief(weight.name)} has rows of over {_LONGEST_ROW:,} values; "
                 "leave it as it is with --keep"
             )
-        self.to, self.importance, self._scheme = to, importance, GGUF_SCHEMES[to]
-        self._search = search or self._scheme.sub_blocks > 1
+        self.to, self.importance, self._search = to, importance, search
         self.sources = (weight,)
         self.results = (Tensor(weight.name, to, weight.shape, size_of(to, weight.shape)),)
         self._bands = range(0, rows, max(_BAND_VALUES // width, 1))
@@ -169,28 +168,24 @@ class GgufQuantizeStep(ConversionStep):
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (weight,), (matrix, number) = self.sources, divmod(start, len(self._bands))
         (height, width), first = weight.shape[-2:], self._bands[number]
-        shape, source = (min(self._bands.step, height - first), width), weight.float_format
-        settings = self._scheme, self._search, self.importance is not None
-        band = reader.prepared(BandQuantizer, shape, source or _FLOAT32, *settings)
         before = (matrix * height + first) * width
-        if source:
-            reader.part(weight, before * source.size, bytes_of(band.values))
+        shape = min(self._bands.step, height - first), width
+        values = reader.array("input", shape, weight.float_format or _FLOAT32)
+        if weight.float_format:
+            reader.part(weight, before * values.itemsize, bytes_of(values))
         else:
-            _decode(reader, weight, before, band.values.reshape(-1))
-        if self.importance:
-            importance.read_importance(reader, self.importance, matrix, band.importance)
-        losses.squared_error, losses.squared_values = band.quantize()
-        if not math.isfinite(losses.squared_error):
-            raise not_finite(weight, band.values)
+            _decode(reader, weight, before, values.reshape(-1))
+        guide = self.importance and importance.read_importance(
+            reader, self.importance, matrix, width
+        )
+        band = quantize_band(
+            weight, values, reader, losses, scheme=self.to, search=self._search, importance=guide
+        )
         yield ResultBytes(weight.name, size_of(self.to, [before]), bytes_of(band.codes))
 
 
-class GgufDecodeStep(ConversionStep):
-    def __init__(self, tensor: StoredTensor, options: CastOptions) -> None:
-        self.sources, self.results = (tensor,), (tensor.as_format(options.to),)
-        self.parts = range(0, math.prod(tensor.shape), PART_VALUES)
-        self.to, self._options = options.to.name, options
-        self.memory = 32 * PART_VALUES  # NumPy's decoders keep several arrays at once.
+class GgufDecodeStep(CastStep):
+    memory = 32 * PART_VALUES  # NumPy's decoders keep several arrays at once.
 
     def run(self, start: int, reader: Reader, losses: Losses) -> Iterator[ResultBytes]:
         (tensor,), caster = self.sources, reader.caster(_FLOAT32, False, self._options)

@@ -59,17 +59,16 @@ def entry_for(weight: StoredTensor, entries: dict[str, StoredTensor]) -> StoredT
     )
 
 
-def read_importance(reader: Reader, entry: StoredTensor, matrix: int, into: NDArray[Any]) -> None:
-    reader.part(entry, matrix * into.nbytes, into.data.cast("B"))
-    greatest = into.max()
-    if not 0 <= into.min() <= greatest < np.inf:
+def read_importance(reader: Reader, entry: StoredTensor, matrix: int, width: int) -> NDArray[Any]:
+    sums = reader.rows("importance", entry, range(matrix, matrix + 1), width, _FLOAT32).ravel()
+    greatest = sums.max()
+    if not 0 <= sums.min() <= greatest < np.inf:
         raise ValueError(
             f"--imatrix {entry.path}: {brief(entry.name)} holds a number that is negative or not "
             "finite"
         )
     if not greatest:  # The sample text never reached this expert.
-        into[:] = 1
-        return
-    into /= greatest
+        return np.ones_like(sums)
+    sums /= greatest
     # An input that the sample text left idle may still matter on another text.
-    np.maximum(into, _LEAST_SHARE * into.mean(), out=into)
+    return sums.clip(min=_LEAST_SHARE * sums.mean())
