@@ -44,7 +44,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from lanewise.ops.cast import cast
-    from lanewise.ops.fuse import fuse
+    from lanewise.ops.fusion.function import fuse
     from lanewise.ops.generator import Generator
     from lanewise.ops.noise import SharedSeed
     from lanewise.ops.plan import Plan, plan
@@ -62,7 +62,7 @@ else:
     # Each module is imported when one of its names is first used, so that a program pays only
     # for the operators that it calls.
     _NAMES_IN = _BUILT_IN | {
-        "lanewise.ops.fuse": ("fuse",),
+        "lanewise.ops.fusion.function": ("fuse",),
         "lanewise.ops.noise": ("SharedSeed",),
         "lanewise.ops.generator": ("Generator",),
         "lanewise.ops.plan": ("Plan", "plan"),

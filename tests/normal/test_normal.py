@@ -12,7 +12,7 @@ import lanewise as lw
 from lanewise import reference
 from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Map
-from lanewise.kernels.sampling.normal import central_quantile, is_in_tail, tail_quantile
+from lanewise.kernels.sampling.continuous import central_quantile, is_in_tail, tail_quantile
 from lanewise.lang import U32, Type, where
 from lanewise.reference.sampling import TOLERANCE, normal_quantile
 from lanewise.runtime.arrays import evaluate, input_views

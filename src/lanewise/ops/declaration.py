@@ -170,6 +170,14 @@ class Declaration:
             options["dtype"] = self.usual_dtype(*inputs.values())
         return FlatCall(inputs, options, bound.arguments["out"], per_call=per_call)
 
+    def flat_call(self, inputs: Any, out: Any, options: Any, per_call: Any) -> FlatCall:
+        """Names the arguments of a flat operator, which are given in their declared order."""
+        arrays = dict(zip(self.inputs, inputs, strict=True))
+        named = dict(zip(self.options, options, strict=True))
+        return FlatCall(
+            arrays, named, out, per_call=dict(zip(self.per_call, per_call, strict=True))
+        )
+
     def chosen_by(self, options: Mapping[str, Any]) -> Declaration:
         """Itself, unless the options call for its special case."""
         case = self.special_case

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from numpy import ndarray
 
+from lanewise.kernels.layout import Layout
 from lanewise.ops.arguments import key_of
 from lanewise.ops.declaration import CheckedCall, Declaration, FlatCall, Words
 from lanewise.ops.noise import fresh_seed, is_fresh
@@ -25,7 +26,7 @@ from lanewise.runtime.view import View
 from lanewise.system.shield import import_module
 
 # Arrays of these packages wrap another array, or have no memory yet. The first package that has an
-# input takes the call over, in `call(declaration, inputs, out, options, per_call)` of its module.
+# input takes the call over, in `call(declaration, flat_call)` of its module.
 DELEGATES = {
     "fusion": "lanewise.ops.fusion.tracer",
     "xarray": "lanewise.ops.labelled",
@@ -75,7 +76,7 @@ class Dispatcher:
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
         self._is_seeded = declaration.per_call[:1] == ("seed",)
-        self._key_options((None,) * len(declaration.options))
+        self._keyed_options: tuple[Any, Hashable] = None, None
         self.latest = []
         self.forget()
 
@@ -114,11 +115,8 @@ class Dispatcher:
                     eagerly = sys.modules["torch"].compiler.disable(self.call)
                     return eagerly(inputs, out, options, per_call)
                 per_call = fresh_seed(per_call[0], inputs), *per_call[1:]
-        latest_options, options_key = self._keyed_options
-        if not all(map(is_, options, latest_options)):
-            options_key = self._key_options(options)
 
-        key, words = key_of_call(inputs, out, options_key), None
+        key, words = _key_of_call(inputs, out, self._key_of(options)), None
         if shortcut := self._shortcuts.get(key):
             run, words_of = shortcut
             self.latest[out is None] = run, (_chosen_target(), *options)
@@ -132,11 +130,9 @@ class Dispatcher:
             return self._delegated(delegate, inputs, out, options, per_call)
 
         lead = self._declaration.lead(inputs)
-        views, library = (
-            input_views(inputs, self._declaration.inputs, lead),
-            library_of(inputs[lead]),
-        )
-        checked = self._check(views, options, options_key)
+        views = input_views(inputs, self._declaration.inputs, lead)
+        library = library_of(inputs[lead])
+        checked = self._check(views, options)
         if key is None:
             footprint = partial(checked.description.footprint, *checked.inputs)
             refuse_unaligned(inputs, self._declaration.inputs, footprint)
@@ -149,6 +145,14 @@ class Dispatcher:
             self._shortcuts.put(key, (run, checked.words))
             self.latest[out is None] = run, (_chosen_target(), *options)
         return results(out, outputs, library, inputs[lead])
+
+    def checked(self, layouts: tuple[Layout, ...], options: tuple[Any, ...]) -> CheckedCall:
+        options_key = self._key_of(options)
+        key = None if options_key is None else (layouts, options_key)
+        if (checked := self._checked.get(key)) is None:
+            named = dict(zip(self._declaration.options, options, strict=True))
+            self._checked.put(key, checked := self._declaration.check(layouts, **named))
+        return checked
 
     def _has_room(self, checked: CheckedCall) -> bool:
         """Callers of `latest` give it any offset below 2^63, which only a huge frame refuses."""
@@ -164,31 +168,22 @@ class Dispatcher:
         return _delegate_of(*map(type, inputs))
 
     def _delegated(self, module: str, inputs: Any, out: Any, options: Any, per_call: Any) -> Any:
-        declaration = self._declaration
-        return _module_named(module).call(
-            declaration,
-            self._as_arrays(inputs),
-            out,
-            dict(zip(declaration.options, options, strict=True)),
-            dict(zip(declaration.per_call, per_call, strict=True)),
-        )
+        call = self._declaration.flat_call(self._as_arrays(inputs), out, options, per_call)
+        return _module_named(module).call(self._declaration, call)
 
-    def _key_options(self, options: tuple[Any, ...]) -> Hashable:
+    def _key_of(self, options: tuple[Any, ...]) -> Hashable:
         """Calls on new shapes often repeat their options, so the latest key is kept."""
-        try:
-            key: Hashable = key_of(options)
-        except TypeError:
-            key = None
-        self._keyed_options = options, key
+        latest, key = self._keyed_options
+        if latest is None or not all(map(is_, options, latest)):
+            try:
+                key = key_of(options)
+            except TypeError:
+                key = None
+            self._keyed_options = options, key
         return key
 
-    def _check(self, views: list[View], options: Any, options_key: Hashable) -> CheckedCall:
-        layouts = tuple(map(_layout_of, views))
-        key = None if options_key is None else (layouts, options_key)
-        if (checked := self._checked.get(key)) is None:
-            named = dict(zip(self._declaration.options, options, strict=True))
-            self._checked.put(key, checked := self._declaration.check(layouts, **named))
-        return checked
+    def _check(self, views: list[View], options: Any) -> CheckedCall:
+        return self.checked(tuple(map(_layout_of, views)), options)
 
     def _program(
         self, checked: CheckedCall, out: Any, library: Library, device: str
@@ -229,7 +224,7 @@ def is_in_torch_graph(inputs: tuple[Any, ...]) -> bool:
     return bool(is_watched) and any(isinstance(x, torch.Tensor) for x in inputs)
 
 
-def key_of_call(inputs: tuple[Any, ...], out: Any, options_key: Hashable) -> Hashable:
+def _key_of_call(inputs: tuple[Any, ...], out: Any, options_key: Hashable) -> Hashable:
     """All that decides the compiled entry of a call, or None if its arrays can have none."""
     if options_key is None:
         return None

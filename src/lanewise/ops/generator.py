@@ -19,9 +19,8 @@ from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Sample, broadcast_shape
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.sampling.binomial import Binomial
-from lanewise.kernels.sampling.continuous import Gamma, ScaledExponential, Uniform
+from lanewise.kernels.sampling.continuous import Gamma, Normal, ScaledExponential, Uniform
 from lanewise.kernels.sampling.counts import CountSampler
-from lanewise.kernels.sampling.normal import Normal
 from lanewise.kernels.sampling.poisson import Poisson
 from lanewise.kernels.sampling.sampler import Constraint, Sampler
 from lanewise.lang import Lanes, signbit
@@ -105,6 +104,18 @@ class _LikeNumPy(Sampler):
     """A sampler that refuses what NumPy's method does, with the same error."""
 
     method: ClassVar[str]
+    unsigned: ClassVar[tuple[int, ...]] = ()
+    """The parameters of which NumPy refuses -0, but lets NaN and infinity through."""
+
+    @property
+    def rules(self) -> Sequence[Constraint]:
+        def holds(x: Any) -> Any:
+            return ~(signbit(x) if isinstance(x, Lanes) else np.signbit(x)) | (x != x)
+
+        own = [
+            Constraint((n,), holds, f"{self.names[n]} must not be negative") for n in self.unsigned
+        ]
+        return own or super().rules
 
     def refusal(self, *inputs: NDArray[Any]) -> Exception:
         pairs = zip(inputs, self.widenings, strict=True)
@@ -122,15 +133,6 @@ def _itself(x: Any) -> Any:
     return x
 
 
-def _unsigned(sampler: Sampler, *numbers: int) -> list[Constraint]:
-    """NumPy refuses -0, but lets NaN and infinity through."""
-
-    def holds(x: Any) -> Any:
-        return ~(signbit(x) if isinstance(x, Lanes) else np.signbit(x)) | (x != x)
-
-    return [Constraint((n,), holds, f"{sampler.names[n]} must not be negative") for n in numbers]
-
-
 class _NumPyPoisson(_LikeNumPy, Poisson):
     method, names = "poisson", ("lam",)
 
@@ -144,27 +146,15 @@ class _NumPyUniform(_LikeNumPy, Uniform):
 
 
 class _NumPyNormal(_LikeNumPy, Normal):
-    method, names = "normal", ("loc", "scale")
-
-    @property
-    def rules(self) -> Sequence[Constraint]:
-        return _unsigned(self, 1)
+    method, names, unsigned = "normal", ("loc", "scale"), (1,)
 
 
 class _NumPyGamma(_LikeNumPy, Gamma):
-    method = "gamma"
-
-    @property
-    def rules(self) -> Sequence[Constraint]:
-        return _unsigned(self, 0, 1)
+    method, unsigned = "gamma", (0, 1)
 
 
 class _NumPyExponential(_LikeNumPy, ScaledExponential):
-    method = "exponential"
-
-    @property
-    def rules(self) -> Sequence[Constraint]:
-        return _unsigned(self, 0)
+    method, unsigned = "exponential", (0,)
 
 
 class _Method:

@@ -32,20 +32,17 @@ class _Dimensions(NamedTuple):
     """Whether it is a part of a labelled array, which xarray would line up by its coordinates."""
 
 
-def call(
-    operator: Declaration,
-    inputs: Sequence[Any],
-    out: Any,
-    options: Mapping[str, Any],
-    per_call: Mapping[str, Any],
-) -> Any:
-    """A flat call. See `DELEGATES`."""
+def call(operator: Declaration, flat: FlatCall) -> Any:
+    """See `DELEGATES`."""
+    inputs, options = list(flat.inputs.values()), flat.options
     first, axis = inputs[operator.lead(inputs)], options.get("axis")
-    pairs = zip(operator.inputs, inputs, strict=True)
-    arrays, dimensions = zip(*(_lined_up(x, name, first, axis) for name, x in pairs), strict=True)
-    results = operator.dispatcher.call(arrays, out, (*options.values(),), (*per_call.values(),))
+    lined_up = (_lined_up(x, name, first, axis) for name, x in flat.inputs.items())
+    arrays, dimensions = zip(*lined_up, strict=True)
+    results = operator.dispatcher.call(
+        arrays, flat.out, (*options.values(),), (*flat.per_call.values(),)
+    )
     # An operator that users do not call makes the parts of a record, which holds bare arrays.
-    if out is not None or not is_labelled(first) or operator.function is None:
+    if flat.out is not None or not is_labelled(first) or operator.function is None:
         return results
     layouts = list(map(_layout, arrays, operator.inputs))
     values = tuple(TracedValue(layout, None, number) for number, layout in enumerate(layouts))

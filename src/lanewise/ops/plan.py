@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -27,10 +27,11 @@ from lanewise.runtime.libraries import (
 )
 from lanewise.runtime.libraries.containers import is_labelled
 from lanewise.runtime.program import Program, program_for
-from lanewise.runtime.selection import listed_target, target_for, usable_target
+from lanewise.runtime.selection import target_for, target_named, usable_target
 from lanewise.runtime.spec import Spec, layout_of, spec_of, spec_of_example
 from lanewise.runtime.view import View
-from lanewise.targets import Target
+from lanewise.targets import TARGETS, Target
+from lanewise.targets.cuda import GPU_TARGETS
 
 # A plan checks its per-call arguments itself, and gives its dispatcher their words.
 _CHECKED_WORDS = PerCallArguments({"words": None}, lambda description, outputs: tuple)  # type: ignore[dict-item]
@@ -295,9 +296,10 @@ class Plan:
         tune(self._program, views, self._trial_words())
         self._operator.dispatcher.forget()
 
-    def _listing(self, name: str | None, render: Callable[[Target, Module], str]) -> str:
+    def _listing(self, name: Any, render: Callable[[Target, Module], str]) -> str:
         program = self._program
-        target = listed_target(name, program.target)
+        is_own = name in (None, program.target.name)
+        target = program.target if is_own else target_named(name, "target", TARGETS | GPU_TARGETS)
         launches = program.launches(target)
         kernels = dict.fromkeys(each for launch in launches for each in launch.kernels)
         return "\n".join(render(target, trace(target, *kernel)) for kernel in kernels)
@@ -323,7 +325,7 @@ class _PlanDispatcher(Dispatcher):
 
             refuse_for_plan(self._declaration.inputs, inputs, self._planned.options.get("axis"))
 
-    def _check(self, views: list[View], options: Any, options_key: Hashable) -> CheckedCall:
+    def _check(self, views: list[View], options: Any) -> CheckedCall:
         for view, (name, spec) in zip(views, self._planned.inputs.items(), strict=True):
             _check_match(view, spec, name)
         return self._only_check

@@ -9,8 +9,8 @@ from lanewise.kernels.descriptions import Map
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.prelu import PRelu
 from lanewise.ops.arguments import Array, axis_of, check_type
+from lanewise.ops.cast import Scalar, float_order
 from lanewise.ops.registry import declare
-from lanewise.ops.scalars import Scalar, float_order
 
 TYPES = [FORMATS[name] for name in ("float16", "bfloat16", "float32", "float64")]
 

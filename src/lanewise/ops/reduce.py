@@ -16,8 +16,8 @@ from lanewise.kernels.layout import Layout
 from lanewise.kernels.reducer import IntegerSum
 from lanewise.kernels.wrappers import OnLoad, OnStore
 from lanewise.ops.arguments import Array, axis_of, check_type, flag
+from lanewise.ops.cast import Scalar
 from lanewise.ops.registry import declare
-from lanewise.ops.scalars import Scalar
 from lanewise.runtime.libraries.numpy import is_swapped
 
 TYPES = [f for f in FORMATS.values() if f.kind != "complex" and (f.kind != "float" or f.size > 1)]

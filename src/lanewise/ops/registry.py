@@ -203,10 +203,7 @@ def _call_or_add_node(
     # Dynamo can follow an import statement, but not `importlib`.
     from lanewise.ops import torch_graphs
 
-    arrays = dict(zip(declaration.inputs, inputs, strict=True))
-    named = dict(zip(declaration.options, options, strict=True))
-    numbers = dict(zip(declaration.per_call, per_call, strict=True))
-    return torch_graphs.call(declaration, FlatCall(arrays, named, out, per_call=numbers))
+    return torch_graphs.call(declaration, declaration.flat_call(inputs, out, options, per_call))
 
 
 def _public_function(declaration: Declaration) -> Any:

@@ -13,9 +13,8 @@ from lanewise.formats import Format, format_of
 from lanewise.kernels.descriptions import Sample
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.sampling.binomial import Binomial
-from lanewise.kernels.sampling.continuous import Gamma, Uniform
+from lanewise.kernels.sampling.continuous import Gamma, Normal, Uniform
 from lanewise.kernels.sampling.counts import CountSampler
-from lanewise.kernels.sampling.normal import Normal
 from lanewise.kernels.sampling.poisson import Poisson
 from lanewise.kernels.sampling.sampler import FloatSampler
 from lanewise.ops.arguments import Array, choice, real_array

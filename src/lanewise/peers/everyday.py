@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from lanewise.ops.fuse import fuse
+from lanewise.ops.fusion.function import fuse
 
 Array = NDArray[Any]
 

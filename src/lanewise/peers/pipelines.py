@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.ops.cast import cast
-from lanewise.ops.fuse import fuse
+from lanewise.ops.fusion.function import fuse
 from lanewise.ops.pooling import max_pool, sum_pool
 from lanewise.ops.prelu import prelu
 from lanewise.ops.sampling import normal, poisson

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 
 from lanewise.runtime.backend import backend_of
 from lanewise.targets import TARGETS, CpuTarget, Target
-from lanewise.targets.cuda import GPU_TARGETS
 
 CHOSEN: ContextVar[Target | None] = ContextVar("target", default=None)
 
@@ -28,19 +27,11 @@ def use_target(name: str) -> AbstractContextManager[None]:
     return _choosing(usable_target(name))
 
 
-def target_named(name: str, argument: str = "target") -> Target:
-    if not isinstance(name, str) or name not in TARGETS:
-        raise ValueError(f"{argument}={name!r} is unknown; choose from {', '.join(TARGETS)}")
-    return TARGETS[name]
-
-
-def listed_target(name: str | None, own: Target) -> Target:
-    """The target of a plan's listing, which may also be one generation of GPU, as "sm_90"."""
-    if name is None or name == own.name:
-        return own
-    choices = TARGETS | GPU_TARGETS
+def target_named(
+    name: str, argument: str = "target", choices: Mapping[str, Target] = TARGETS
+) -> Target:
     if not isinstance(name, str) or name not in choices:
-        raise ValueError(f"target={name!r} is unknown; choose from {', '.join(choices)}")
+        raise ValueError(f"{argument}={name!r} is unknown; choose from {', '.join(choices)}")
     return choices[name]
 
 

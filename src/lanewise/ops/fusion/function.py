@@ -1,4 +1,4 @@
-"""The function that `fuse` returns, and the recordings that spare it a run."""
+"""`fuse`, the function that it returns, and the recordings that spare it a run."""
 
 from __future__ import annotations
 
@@ -34,7 +34,15 @@ class _Form(NamedTuple):
     """As in `record`."""
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes an operator of a function that is written with NumPy and Lanewise's operators.
+
+    The operator gives the function's bits in as few passes over memory as it can, and takes `out`.
+    Arguments that are arrays may come from any library. A new value of a number compiles nothing.
+
+    Inside, arrays take Python's operators, `astype`, Lanewise's operators and NumPy's elementwise
+    functions, such as `where`, `clip`, `maximum`, `sqrt` and `exp`. Anything else is a TypeError.
+    """
     if not callable(function) or isinstance(function, type):
         raise TypeError(f"fuse takes a function, not {function!r}")
     signature = inspect.signature(function)

@@ -35,21 +35,26 @@ class _Resolved(NamedTuple):
 
 
 def apply_ufunc(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue:
-    kinds: Any = tuple([x if type(x) is TracedValue else type(x) for x in operands])
-    if OpenNumber in kinds:
-        return _with_open_numbers(trace, name, operands)
+    known = [x.stand_in if type(x) is OpenNumber else x for x in operands]
+    kinds: Any = tuple([x if type(x) is TracedValue else type(x) for x in known])
     if name in ("power", "power_by_number"):
         name = _kind_of_power(name, kinds)
         if kinds[1] is not operands[1] and (simpler := _simpler_power(name, kinds, operands[1])):
             dtype = _promote(name, kinds)[-1].dtype
             return apply_ufunc(trace, simpler, [cast_value(operands[0], dtype, name="")])
     result, numbers = _resolve(name, kinds, len(trace.words))
+    opened = {
+        place: (operands[at], format_of(scalar_type))
+        for place, (at, scalar_type) in enumerate(numbers, len(trace.words))
+        if type(operands[at]) is OpenNumber
+    }
     try:
-        trace.add_words([_bits(scalar_type(operands[at])) for at, scalar_type in numbers])
+        trace.add_words([word_of(scalar_type, known[at]) for at, scalar_type in numbers])
     except OverflowError:
-        if (within := _within_range(name, operands, numbers)) is None:
+        if opened or (within := _within_range(name, operands, numbers)) is None:
             raise
         return apply_ufunc(trace, name, within)
+    trace.open_words |= opened
     return result
 
 
@@ -65,23 +70,9 @@ def cast_value(value: TracedValue, dtype: Any, name: str = "astype") -> TracedVa
     return traced_call(name, Map(body, (target,), swapped=is_swapped(dtype)), (value,)).results[0]
 
 
-def _with_open_numbers(trace: Trace, name: str, operands: Sequence[Any]) -> TracedValue:
-    known = [x.stand_in if type(x) is OpenNumber else x for x in operands]
-    kinds: Any = tuple(x if type(x) is TracedValue else type(x) for x in known)
-    if name == "power":
-        name = _kind_of_power(name, kinds)
-    result, numbers = _resolve(name, kinds, len(trace.words))
-    if name.startswith("power") and result.layout.format.is_integer and known[1] is not operands[1]:
-        needs_value()  # A negative exponent must be refused.
-    for position, scalar_type in numbers:
-        if type(operands[position]) is OpenNumber:
-            trace.open_words[len(trace.words)] = operands[position], format_of(scalar_type)
-        trace.add_words([_bits(scalar_type(known[position]))])
-    return result
-
-
-def _bits(scalar: np.generic) -> int:
-    return int.from_bytes(scalar.tobytes(), sys.byteorder)
+def word_of(scalar_type: Any, number: Any) -> int:
+    """The bits of a number, once NumPy has converted it."""
+    return int.from_bytes(scalar_type(number).tobytes(), sys.byteorder)
 
 
 @lru_cache(maxsize=CACHED_STEPS)
@@ -128,7 +119,10 @@ def _kind_of_power(name: str, kinds: tuple[OperandKind, ...]) -> str:
 
 def _simpler_power(name: str, kinds: tuple[OperandKind, ...], exponent: Any) -> str | None:
     """The function of the base alone that a number as the exponent stands for, if any."""
-    if exponent < 0 and _promote(name, kinds)[-1].is_integer:
+    is_integer = _promote(name, kinds)[-1].is_integer
+    if type(exponent) is OpenNumber:
+        return needs_value() if is_integer else None  # A negative exponent must be refused.
+    if exponent < 0 and is_integer:
         raise ValueError("Integers to negative integer powers are not allowed.")
     if exponent == 2 and _is_literal(exponent):
         return "square"

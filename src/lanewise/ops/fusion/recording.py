@@ -5,17 +5,16 @@ from __future__ import annotations
 import copy
 import enum
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.formats import FORMATS, Format
+from lanewise.formats import FORMATS
 from lanewise.kernels.descriptions import Description
 from lanewise.kernels.planner.graph import TracedValue, calls_in_order
 from lanewise.kernels.planner.joining import pipeline_of
@@ -23,7 +22,7 @@ from lanewise.kernels.planner.pipeline import Pipeline
 from lanewise.ops.declaration import Declaration, FlatCall, PerCallArguments, argument_names
 from lanewise.ops.dispatch import CACHED_CALLS, TRACE
 from lanewise.ops.fusion import functions  # noqa: F401  It fills the tracer's tables.
-from lanewise.ops.fusion.results import form_of
+from lanewise.ops.fusion.promotion import word_of
 from lanewise.ops.fusion.scope import (
     Guards,
     Match,
@@ -38,13 +37,76 @@ from lanewise.ops.fusion.scope import (
     real_of,
     with_replacements,
 )
-from lanewise.ops.fusion.snapshots import snapshot
-from lanewise.ops.fusion.trace import Trace
+from lanewise.ops.fusion.trace import Trace, snapshot
 from lanewise.ops.fusion.tracer import Tracer, value_of
+from lanewise.ops.open_numbers import OpenNumber, needs_value
 from lanewise.ops.registry import with_dispatcher
 from lanewise.runtime.libraries import is_array
-from lanewise.runtime.libraries.containers import refuse_unaligned
+from lanewise.runtime.libraries.containers import is_labelled, refuse_unaligned
 from lanewise.runtime.spec import Spec
+from lanewise.schemes import Quantized
+
+
+class ResultForm(NamedTuple):
+    """The form in which a function returns its arrays, which its operator gives as a tuple."""
+
+    kind: Any
+    """A class of container, or else `ARRAY` or `CONSTANT`."""
+    parts: Any = None
+    """The form of each item by its key, or the constant."""
+
+    def built(self, results: Any) -> Any:
+        return self._filled(iter(results if isinstance(results, tuple) else [results]))
+
+    def arrays_in(self, out: Any) -> list[Any]:
+        """The arrays of an `out` that has this form."""
+        if self.kind is ARRAY or self.kind is CONSTANT:
+            return [out] * (self.kind is ARRAY)
+        items = _items(out)
+        is_like = items is not None and items.keys() == self.parts.keys()
+        if is_like and self.kind is Quantized:
+            is_like = form_of(out, []) == self
+        if not is_like:
+            raise ValueError(f"out must have the form of the result, a {self.kind.__name__}")
+        return [array for key, part in self.parts.items() for array in part.arrays_in(items[key])]
+
+    def _filled(self, arrays: Iterator[Any]) -> Any:
+        if self.kind is ARRAY or self.kind is CONSTANT:
+            return next(arrays) if self.kind is ARRAY else self.parts
+        items = {key: part._filled(arrays) for key, part in self.parts.items()}
+        if self.kind is Quantized:  # It holds bare arrays, which fit by construction.
+            record = object.__new__(Quantized)
+            vars(record).update({key: x.data if is_labelled(x) else x for key, x in items.items()})
+            return record
+        if self.kind is dict or self.kind is list:
+            return items if self.kind is dict else list(items.values())
+        return tuple.__new__(self.kind, items.values())
+
+
+ARRAY, CONSTANT = object(), object()
+
+
+def form_of(returned: Any, arrays: list[Any]) -> ResultForm:
+    """It adds the arrays that it finds to `arrays`."""
+    if is_array(returned):
+        arrays.append(returned)
+        return ResultForm(ARRAY)
+    if (items := _items(returned)) is not None:
+        return ResultForm(type(returned), {key: form_of(x, arrays) for key, x in items.items()})
+    if type(returned) is OpenNumber:
+        needs_value()
+    if not is_constant(returned):
+        raise TypeError(f"a fused function cannot return a {returned.__class__.__name__}")
+    return ResultForm(CONSTANT, returned)
+
+
+def _items(container: Any) -> Any:
+    """Its items by their keys, or None if it is not a container."""
+    kind = type(container)
+    if kind is list or issubclass(kind, tuple):
+        return dict(enumerate(container))
+    return container if kind is dict else vars(container) if kind is Quantized else None
+
 
 # A recording keeps the arrays that its function made, unless they are larger than this.
 _MOST_KEPT_BYTES = 32 << 20
@@ -304,8 +366,9 @@ def _words_in(guards: Guards, recording: Recording) -> str:
     words = list(map(str, recording.words))
     drawn = {place for draw in trace.noise.draws for place, _ in draw.slots}
     for place, (number, format) in trace.open_words.items():
-        is_plain = place in drawn
-        words[place] = number.source if is_plain else guards.call(_bits_of(format), number.source)
+        words[place] = number.source
+        if place not in drawn:
+            words[place] = guards.call(word_of, guards.constant(format.dtype.type), number.source)
     for draw in trace.noise.draws:
         if any(place in trace.open_words for place, _ in draw.slots):
             # A deferred draw would be given the stream that it had in this run.
@@ -322,12 +385,6 @@ def _words_in(guards: Guards, recording: Recording) -> str:
         ]
         guards.require(f"len({{{', '.join(keys)}}}) == {len(keys)}")
     return listed(words)
-
-
-@lru_cache
-def _bits_of(format: Format) -> Callable[[Any], int]:
-    scalar = format.dtype.type
-    return lambda number: int.from_bytes(scalar(number).tobytes(), sys.byteorder)
 
 
 def _drop_unused_tables(recording: Recording, scope: Scope, arguments: int) -> None:

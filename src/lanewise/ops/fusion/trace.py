@@ -5,7 +5,9 @@ Calls and values are cached, so a run that repeats an earlier one builds the ver
 
 from __future__ import annotations
 
+import mmap
 import sys
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -13,24 +15,25 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lanewise.formats import Format, format_of
+from lanewise.formats import FORMATS, Format, format_of
+from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Map, Sample
 from lanewise.kernels.launch import PerCall
 from lanewise.kernels.layout import Layout
 from lanewise.kernels.planner.graph import TracedCall, TracedValue
 from lanewise.kernels.sampling.stochastic import RandomWords
-from lanewise.ops.arguments import key_of
 from lanewise.ops.cast import stochastic_cast
 from lanewise.ops.declaration import CheckedCall, Declaration
-from lanewise.ops.dispatch import CallCache
-from lanewise.ops.fusion.snapshots import snapshot
 from lanewise.ops.noise import Noise, SharedSeed, TracedDraw
 from lanewise.ops.open_numbers import OpenNumber
+from lanewise.runtime.arrays import evaluate
 from lanewise.runtime.cpu.records import MAX_WORDS
 from lanewise.runtime.libraries import library_of, package_of
 from lanewise.runtime.libraries.numpy import is_swapped
 from lanewise.runtime.spec import Spec, layout_of
+from lanewise.runtime.view import View
 
 CACHED_STEPS = 1 << 15
 MOST_TABLE_BYTES = 4096
@@ -39,8 +42,6 @@ _LIBRARIES = "lanewise", "numpy"
 
 
 traced_call = lru_cache(maxsize=CACHED_STEPS)(TracedCall)
-
-_checked_calls: CallCache[CheckedCall] = CallCache()
 
 
 def module_name(variables: dict[str, Any]) -> str:
@@ -135,7 +136,8 @@ class Trace:
         options: Mapping[str, Any],
         per_call: Mapping[str, Any],
     ) -> tuple[TracedValue, ...]:
-        checked = _check(operator, tuple([operand.layout for operand in operands]), options)
+        layouts = tuple([operand.layout for operand in operands])
+        checked = operator.dispatcher.checked(layouts, tuple(options.values()))
         description, first = checked.description, len(self.words)
         # Bounds and the like become words too, so that a new value leaves the trace as it is.
         own = description.parameters
@@ -145,7 +147,7 @@ class Trace:
         if own:
             self.add_words([words[x.number] if isinstance(x, PerCall) else x for x in own])
             numbered = tuple(map(PerCall, range(first, len(self.words))))
-            description = replace(description, parameters=numbered)  # type: ignore[type-var]
+            description = replace(description, parameters=numbered)
             return traced_call(operator.name, description, operands).results
         self.add_words(words)
         if operator.function is stochastic_cast:
@@ -190,18 +192,6 @@ class Trace:
             raise self.refused(error) from None
 
 
-def _check(
-    operator: Declaration, layouts: tuple[Layout, ...], options: Mapping[str, Any]
-) -> CheckedCall:
-    try:
-        key = operator, layouts, key_of(tuple(options.values()))
-    except TypeError:
-        key = None
-    if (checked := _checked_calls.get(key)) is None:
-        _checked_calls.put(key, checked := operator.check(layouts, **options))
-    return checked
-
-
 @lru_cache(maxsize=CACHED_STEPS)
 def _input_value(number: int, shape: tuple[int, ...], dtype: Any, name: str) -> TracedValue:
     layout = Layout.dense(shape, format_of(dtype, f"{name}.dtype"), swapped=is_swapped(dtype))
@@ -218,3 +208,67 @@ def _shape_and_type(array: Any, name: str) -> tuple[tuple[int, ...], Any]:
     is_spec = isinstance(array, Spec)
     layout = layout_of(array) if is_spec else library_of(array).view(array, name).layout
     return layout.shape, layout.format
+
+
+# To compare a large array with its copy from the last call takes far less than to fill new pages.
+_LEAST_KEPT_BYTES = 128 << 10
+_KEPT: dict[int, Any] = {}
+"""The latest copy of each large NumPy array that is alive, by its `id`. No copy ever changes."""
+
+
+def snapshot(array: Any, name: str, earlier: Any = None) -> Any:
+    """A copy in the array's own library. An `earlier` one is given back if it is still true.
+
+    Kernels run only after a fused function has returned. By then it may have changed an array that
+    it used, so they read a copy that was taken at the use.
+    """
+    is_large = type(array) is np.ndarray and array.nbytes >= _LEAST_KEPT_BYTES
+    if not is_large or _is_read_only_file(array):
+        return _copy_of(array, name, earlier)
+    if id(array) not in _KEPT:
+        weakref.finalize(array, _KEPT.pop, id(array), None)
+    copy = _KEPT[id(array)] = _copy_of(array, name, _KEPT.get(id(array)))
+    return copy
+
+
+def _copy_of(array: Any, name: str, earlier: Any) -> Any:
+    package = package_of(array.__class__)
+    if package == "dask":
+        return earlier if earlier is not None and earlier.name == array.name else array.copy()
+    if package in ("jax", "jaxlib") or _is_read_only_file(array):
+        return array
+    view = library_of(array).view(array, name)
+    if earlier is not None and _are_equal(view, library_of(earlier).view(earlier, name)):
+        return earlier
+    layout, values = view.layout, view.array
+    if package != "numpy":
+        return evaluate(Map(Cast(layout.format, layout.format), (layout.format,)), [values])
+    if (memory := _overlapping_memory(view)) is None:
+        return values.copy("K")
+    return np.ndarray(layout.shape, values.dtype, memory.copy(), -layout.span[0], layout.strides)
+
+
+def _is_read_only_file(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap) and memoryview(array).readonly
+
+
+def _overlapping_memory(view: View) -> NDArray[Any] | None:
+    """The bytes under a broadcast or sliding view, which are fewer than those of its elements."""
+    (low, high), layout = view.layout.span, view.layout
+    if high - low >= layout.size * layout.format.size:
+        return None
+    whole = layout.dense([high - low], FORMATS["uint8"])
+    return view._replace(layout=whole, address=view.address + low).as_numpy()
+
+
+def _are_equal(a: View, b: View) -> bool:
+    """Whether they have the same bits. To compare two on a device would make the host wait."""
+    if a.device != "cpu" or a.layout._replace(strides=()) != b.layout._replace(strides=()):
+        return False
+    first, second = _overlapping_memory(a), _overlapping_memory(b)
+    if first is None or second is None or a.layout != b.layout:
+        first, second = a.as_numpy(), b.as_numpy()
+    bits = f"u{first.itemsize}" if first.itemsize <= 8 else first.dtype
+    return np.array_equal(first.view(bits), second.view(bits))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from lanewise.formats import format_of
 from lanewise.kernels.indexing import IndexMap
 from lanewise.kernels.planner.graph import TracedCall, TracedValue
-from lanewise.ops.declaration import Declaration
+from lanewise.ops.declaration import Declaration, FlatCall
 from lanewise.ops.dispatch import TRACE
 from lanewise.ops.fusion.dialects import class_of_result, counterpart, dialect_of, is_own_method
 from lanewise.ops.fusion.promotion import apply_ufunc, cast_value
@@ -533,15 +533,10 @@ def _work_of(trace: Trace, call: TracedCall) -> Any:
     return work.body, trace.words[place], id(trace.open_words.get(place, [None])[0])
 
 
-def call(
-    operator: Declaration,
-    inputs: Sequence[Any],
-    out: Any,
-    options: Mapping[str, Any],
-    per_call: Mapping[str, Any],
-) -> Any:
+def call(operator: Declaration, flat: FlatCall) -> Any:
     """Records a call of one of Lanewise's operators. See `DELEGATES`."""
-    if out is not None:
+    inputs, options, per_call = list(flat.inputs.values()), flat.options, flat.per_call
+    if flat.out is not None:
         refuse(f"give {operator.name} an out", "return the result, and pass out= in the call")
     for name, value in (*options.items(), *per_call.items()):
         if type(value) is Tracer:

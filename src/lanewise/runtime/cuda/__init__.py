@@ -14,9 +14,9 @@ from lanewise.runtime.cuda.driver import (
     call,
     capabilities,
     gpu_named,
+    lend_to_graph,
     why_driver_is_too_old,
 )
-from lanewise.runtime.cuda.graphs import lend_to_graph
 from lanewise.runtime.cuda.replay import replaying_entry
 from lanewise.runtime.device import Bytes, DeviceBackend, DeviceExecutable, Place, Queue
 from lanewise.runtime.guards import ArrayGuard, NativeCall
