@@ -165,3 +165,8 @@ def test_an_exported_fused_function_gives_the_same_bits(tmp_path):
     function = ctypes.CDLL(tmp_path / "k.so").lanewise_halved
     assert function(X.ctypes, y.ctypes, workspace.ctypes, ctypes.c_uint64(3)) == 0
     assert_same(halved(X, 3), y)
+
+
+def test_the_name_may_be_one_of_numpys_strings():
+    x, (name,) = np.full(200, 0.5, "float32"), np.array(["stochastic"])
+    assert set(lw.cast(x, "int8", rounding=name).tolist()) == {0, 1}

@@ -79,7 +79,7 @@ def make({helpers}):
     return operator
 """
 _CONVERSION = "if _type({0}) in _numbers: {0} = _array({0})"
-_SPECIAL_CASE = "if _type({0}) is str and {0} == {1!r}: return _special({2})"
+_SPECIAL_CASE = "if {0} is not None and isinstance({0}, str) and {0} == {1!r}: return _special({2})"
 _TYPING = "if dtype is None and not {0} is _ndarray: dtype = _usual_dtype({1})"
 # A fused function must see every draw, even one whose arrays it made itself.
 _SEEDING = """\
