@@ -158,3 +158,9 @@ def test_bad_settings():
     assert_refused(
         ValueError, ["fractional_bits"], lambda: lw.avg_pool(Q, 2, arithmetic=lw.ArmQ(0))
     )
+
+
+def test_a_keyword_only_option_cannot_be_given_by_position():
+    for operator, *arguments in (lw.cast, X, "int8", "up"), (lw.poisson, X, 3):
+        with pytest.raises(TypeError, match="positional"):
+            operator(*arguments)
