@@ -66,6 +66,8 @@ def pools(n):
     for dtype, plane in ("float32", (7, 7)), ("int8", (2, 3)):
         yield lw.avg_pool, (noise((1, n, *plane), dtype), "global"), {}
         yield lw.max_pool, (noise((1, 17, 1, n), dtype), "global"), {}
+    if n in (17, 67):
+        yield lw.max_pool, (noise((1, 6, 70, n), "float16"), 3, 1), {"channels_last": True}
     if n in (3, 9, 17):
         yield lw.avg_pool, (noise((1, 16, 5, n), "float32"), 3, 1, 1), {}
 

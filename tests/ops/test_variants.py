@@ -1,7 +1,8 @@
 """Every legal config of every schedule, against the reference."""
 
+import itertools
 import typing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -180,6 +181,34 @@ def test_bodies_on_load_and_store_with_outputs_of_two_shapes(target):
     reducer = OnStore(loading, Shifted(), (INT32,), parameters=(0,))
     expected = a - b, ((a + b).sum(1, dtype=np.int64) >> 9).astype(np.int32)
     assert_every_config(target, Reduce(reducer, (1,), parameters=(9,)), [a, b], expected)
+
+
+def off_a_cache_line(x, elements):
+    memory = np.empty(x.size + 128, x.dtype)
+    start = -memory.ctypes.data % 64 // x.itemsize + elements
+    memory[start : start + x.size] = x.ravel()
+    return memory[start : start + x.size].reshape(x.shape)
+
+
+@pytest.mark.parametrize("target", mostly_slow(CPU_TARGETS, *DEFAULT_TARGET))
+def test_aligned_tiles_cover_channels_that_start_anywhere(target):
+    """An axis of whole vectors is rotated or peeled, and the other arrays must move with it."""
+    loading = OnLoad(IntegerSum(INT64, I64), sum_and_difference, written=(INT32,))
+    pooling = Window(replace(loading, written=()), (0, 1), (WindowAxis(2, 2),) * 2)
+    for elements in (0, 1, 7, 15):
+        a, b = off_a_cache_line(integers(2, 2, 528), elements), integers(528)
+        sums = (a + b).sum((0, 1), dtype=np.int64)
+        assert_every_config(target, Reduce(loading, (0, 1)), [a, b], (a - b, sums))
+        assert_every_config(target, pooling, [a, b], sums[None, None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", ">f8"])
+def test_deep_windows_of_channels_that_start_anywhere(dtype):
+    x = noise((1, 11, 10, 2112), np.dtype(dtype).name, special=0.001).astype(dtype)
+    for pool, elements in itertools.product((lw.max_pool, lw.l2_pool), (1, 31)):
+        moved = off_a_cache_line(x, elements)
+        assert_right(pool, moved, "global", channels_last=True, targets=DEFAULT_TARGET)
 
 
 def every_strategy(target):

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 from lanewise.formats import Format
 from lanewise.kernels.launch import CACHE_LINE, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Layout
-from lanewise.lang import Lanes, Pointer, Type, byteswap, concatenate, dialect, where
+from lanewise.lang import (
+    I16,
+    Lanes,
+    Pointer,
+    Type,
+    byteswap,
+    concatenate,
+    dialect,
+    iota,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
+from lanewise.targets import Target
 
 SHUFFLED_STEPS = (-1, 2, 3, 4)
 """At these strides, loading whole vectors and shuffling them beats loading each element."""
@@ -85,6 +101,85 @@ class Access:
 
     def in_byte_order(self, lanes: Lanes) -> Lanes:
         return byteswap(lanes) if self.swapped else lanes
+
+
+class Alignment(NamedTuple):
+    """How the tiles of an axis move back a few elements, so that their loads straddle no lines.
+
+    Either the first tile is peeled, which adds a tile, or the axis is rotated: the elements that
+    the first tile loses before the axis, it takes from the axis's end instead.
+    """
+
+    peels: bool = False
+    rotated_lanes: int = 0
+    """If not 0, the lanes of each load of a rotated axis."""
+
+    @staticmethod
+    def of(
+        target: Target, accesses: Sequence[Access], tile: int, vector: int, extent: int
+    ) -> Alignment:
+        """It aligns the first array, and the others move with that. `vector` counts lanes."""
+        first, tuning, lanes = accesses[0], target.tuning, min(vector, tile)
+        is_long = extent * first.format.size >= tuning.aligned_bytes and not target.is_device
+        if not (is_long and tile > 1 and first.step == 1):
+            return Alignment()
+        are_plain = all(each.step in (0, 1) and each.format.parts == 1 for each in accesses)
+        # Only vectors as wide as a cache line come with quick masked stores.
+        can_rotate = are_plain and target.vector_bytes >= CACHE_LINE and extent % lanes == 0
+        rotates = can_rotate and extent <= tuning.rotated_tiles * tile
+        return Alignment(rotated_lanes=lanes) if rotates else Alignment(peels=True)
+
+    def tiles(
+        self, first: Access, at: Pointer, tile: int, start: Lanes, stop: Lanes, extent: Lanes
+    ) -> Iterator[tuple[Lanes, Callable[[Access], Access]]]:
+        """Loops over the tiles of a run, for an axis that starts `at` in the first array.
+
+        Each comes with a function that fits an access to it. The last overlaps the one before.
+        """
+        lanes = self.rotated_lanes
+        if self.peels:
+            start, stop = first.aligned_run(at, tile, start, stop, extent)
+        for unclamped in loop(start, stop, tile):
+            position = minimum(unclamped, extent - tile)
+            position = maximum(position, 0) if self.peels else position
+            if not lanes:
+                yield position, lambda access: access
+                continue
+            excess = where(extent % lanes == 0, first.misalignment(at, lanes), 0)
+            lost = where(position == 0, excess, 0)
+            tail = where(lost == 0, 0, extent - lanes + lost)
+            yield position - excess, partial(_rotated, piece=lanes, lost=lost, tail=tail)
+
+
+def _rotated(access: Access, **fields: Any) -> Access:
+    return _RotatedAccess(access.format, access.swapped, **fields) if access.step else access
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _RotatedAccess(Access):
+    """Of the first piece, the last `lost` lanes lie at the end of the axis."""
+
+    piece: int
+    lost: Lanes
+    tail: Lanes
+    """Elements from the tile's place to the axis's last piece."""
+
+    def load(self, at: Pointer, stride: Lanes, width: int, adjacent: int = 1) -> Lanes:
+        starts = self.lost, self.tail, *range(self.piece, width, self.piece)
+        type, size = storage_type(self.format), self.format.size
+        head, tail, *others = ((at + start * size).load(type, self.piece) for start in starts)
+        return self.in_byte_order(concatenate([where(self._in_head(), head, tail), *others]))
+
+    def store(self, at: Pointer, stride: Lanes, lanes: Lanes) -> None:
+        lanes, size, piece = self.in_byte_order(lanes), self.format.size, self.piece
+        # With a branch here, LLVM would put off some arithmetic past it, and spill all the loads.
+        (at + self.lost * size).store_where(self._in_head(), lanes[:piece])
+        (at + self.tail * size).store_where(~self._in_head(), lanes[:piece])
+        for start in range(piece, lanes.width, piece):
+            (at + start * size).store(lanes[start : start + piece])
+
+    def _in_head(self) -> Lanes:
+        return iota(I16, self.piece) < (self.piece - self.lost).to(I16)
 
 
 @dataclass(frozen=True)

@@ -171,6 +171,13 @@ def in_cache_lines(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
+def fitted_tile(tile: int, extent: int, least: int) -> int:
+    """A tile for an axis. Where the last overlaps, work is done twice, so that is kept small."""
+    while tile > max(least, 1) and -extent % tile > extent // 6:
+        tile //= 2
+    return power_of_two(min(tile, extent))
+
+
 def next_power_of_two(at_least: int) -> int:
     return power_of_two(2 * at_least - 1)
 

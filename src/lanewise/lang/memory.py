@@ -69,6 +69,11 @@ class Pointer:
             for lane in range(width):
                 (self + lane * type.size).store(lanes[lane])
 
+    def store_where(self, mask: Lanes, lanes: Lanes) -> None:
+        """Stores the lanes of a vector where the mask is set. Only AVX-512 does that quickly."""
+        place = f"ptr addrspace({self.space}) align 1 {self.name}"
+        emit(f"call void @llvm.masked.store({lanes.typed}, {place}, {mask.typed})")
+
     def stream(self, lanes: Lanes) -> None:
         """Stores past the caches, to an address aligned for it. `fence_streams` must follow."""
         alignment = min(lanes.width * lanes.type.size, dialect().vector_bytes)

@@ -37,6 +37,9 @@ class MapTuning(NamedTuple):
 class ReduceTuning(NamedTuple):
     vectors: int = 4
     """How many vectors a tile has, so that the latency of a merge is hidden."""
+    column_vectors: int = 16
+    deep_column: int = 32
+    """Columns this long jump about in memory, so the state of their tile takes so many vectors."""
     short_row_vectors: int = 16
     """A row of fewer vectors than this is read one vector at a time."""
     least_row: int = 8
@@ -90,6 +93,8 @@ class ReduceTuning(NamedTuple):
 class WindowTuning(NamedTuple):
     unrolled_cells: int = 100
     """A larger window is a loop, so that the time to compile does not grow with it."""
+    unrolled_column: int = 16
+    """In such a window of adjacent channels, a column of this many cells is still unrolled."""
     grouped_cells: int = 64
     """The windows that are computed as one piece of code have at most this many cells in all."""
     state_vectors: int = 8
@@ -206,7 +211,9 @@ class Tuning(NamedTuple):
     prefetch_distance: int = 4 * KIB
     """Hardware prefetchers stop at the end of a page, so this reaches into the next one."""
     aligned_bytes: int = 2 * KIB
-    """Along an axis this long, it pays to compute an extra tile that aligns the loads."""
+    """Along an axis this long, it pays to move the tiles so that their loads are aligned."""
+    rotated_tiles: int = 32
+    """An axis of so few tiles is rotated for that. In a longer one, an extra tile costs less."""
     gathered_tile: int = 8
     """Elements that are loaded one by one gain nothing from a wider tile."""
     map: MapTuning = MapTuning()

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from lanewise.kernels.access import SHUFFLED_STEPS, Access
-from lanewise.kernels.launch import Launch, Parameter, next_power_of_two, power_of_two
+from lanewise.kernels.access import SHUFFLED_STEPS, Access, Alignment
+from lanewise.kernels.launch import Launch, Parameter, fitted_tile, next_power_of_two, power_of_two
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
 from lanewise.kernels.schedules import Schedule
@@ -121,9 +121,8 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         )
         inputs = stage.sources - len(reducer.elementwise_results)
         common = reducer, tuple(sources[:inputs]), tuple(sources[inputs:]), results, tile
-        row_bytes = lanes.extent * sources[0].format.size
-        is_long = row_bytes >= self._target.tuning.aligned_bytes and not self._target.is_device
-        aligns = is_long and tile > 1 and sources[0].step == 1
+        accesses = *sources, *results
+        alignment = Alignment.of(self._target, accesses, tile, self._vector, lanes.extent)
         match variant:
             case "long_rows":
                 return LongRows(*common, self._target.tuning.prefetch_distance * config.prefetches)
@@ -134,14 +133,14 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             case "subgroups":
                 return Subgroups(*common, tuning.loads_in_flight)
             case "columns":
-                return Columns(*common, aligns)
+                return Columns(*common, alignment)
             case "column_strips":
                 size = sum(each.size for each in reducer.packed_formats)
                 is_wide = size >= tuning.wide_state_bytes
                 strip = (tuning.wide_strip_bytes if is_wide else tuning.strip_bytes) // size
                 whole_tiles = max(strip // tile, 1) * tile
                 visit = self._rows_per_visit, config.prefetches
-                return ColumnStrips(*common, aligns, whole_tiles, *visit)
+                return ColumnStrips(*common, alignment, whole_tiles, *visit)
 
     def _launch(self, config: ReduceConfig, stage: Stage) -> Launch:
         kernel = self.kernel(config, stage)
@@ -246,6 +245,11 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             # The state should take no more than twice that many registers.
             room = 2 * self._target.vector_bytes // next_power_of_two(stage.reducer.state_size)
             tile = max(tuning.vectors * min(vector, room), vector)
+            if variant == "columns" and stage.length >= tuning.deep_column:
+                room = self._target.vector_bytes // power_of_two(stage.reducer.state_size)
+                wide = min(tuning.column_vectors * room, 2 * tuning.vectors * vector)
+                if lanes.extent >= wide:
+                    return fitted_tile(wide, lanes.extent, least=tile)
         # Large steps leave fewer sizes of tile, and so fewer kernels to compile.
         while tile > lanes.extent:
             tile //= 2 if tile <= vector else 4

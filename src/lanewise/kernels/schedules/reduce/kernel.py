@@ -7,11 +7,11 @@ each other last. In `Columns` and `ColumnStrips` each lane is a result of its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, Generic, NamedTuple
 
-from lanewise.kernels.access import Access, storage_type
+from lanewise.kernels.access import Access, Alignment, storage_type
 from lanewise.kernels.launch import N, P, next_power_of_two
 from lanewise.kernels.loops import Loop
 from lanewise.kernels.reducer import (
@@ -32,11 +32,11 @@ from lanewise.lang import (
     Type,
     Variable,
     any_lane,
+    clamp,
     concatenate,
     constant,
     iota,
     loop,
-    maximum,
     minimum,
     stack_buffer,
     when,
@@ -374,24 +374,14 @@ class AcrossResults(ReduceKernel):
     Its last tile overlaps the one before it, and computes some results a second time.
     """
 
-    aligns: bool
-    """Whether the first tile is peeled, so that the loads after it straddle no cache lines."""
+    alignment: Alignment
 
     def runs(
         self, grid: Grid, arguments: Arguments
     ) -> Iterator[tuple[Pointers, list[Loop[Lanes]], Lanes, Lanes]]:
         """This thread's runs of results: where the axis starts, the reduced loops, and the ends."""
-        extents = [axis.extent for axis in arguments.kept]
-        for index, start, stop in grid.runs(extents, self.tile):
-            at, reduced = locate(arguments, index)
-            if self.aligns:
-                start, stop = self.inputs[0].aligned_run(at[0], self.tile, start, stop, extents[-1])
-            yield at, reduced, start, stop
-
-    def inside(self, arguments: Arguments, column: Lanes) -> Lanes:
-        """The nearest column at which a whole tile starts."""
-        column = minimum(column, arguments.kept[-1].extent - self.tile)
-        return maximum(column, 0) if self.aligns else column
+        for index, start, stop in grid.runs([axis.extent for axis in arguments.kept], self.tile):
+            yield *locate(arguments, index), start, stop
 
 
 @dataclass(frozen=True)
@@ -401,9 +391,13 @@ class Columns(AcrossResults):
     def trace(self, grid: Grid, arguments: Arguments) -> None:
         lanes = arguments.kept[-1]
         for first, reduced, start, stop in self.runs(grid, arguments):
-            for column in loop(start, stop, self.tile):
-                at = self.along(first, lanes, self.inside(arguments, column))
-                self.with_fallback(partial(self._reduce, arguments, at, reduced))
+            span = first[0], self.tile, start, stop, lanes.extent
+            for column, fit in self.alignment.tiles(self.inputs[0], *span):
+                groups = self.inputs, self.elementwise, self.results
+                inputs, elementwise, results = (tuple(map(fit, each)) for each in groups)
+                kernel = replace(self, inputs=inputs, elementwise=elementwise, results=results)
+                at = self.along(first, lanes, column)
+                self.with_fallback(partial(kernel._reduce, arguments, at, reduced))
 
     def _reduce(
         self, arguments: Arguments, at: Pointers, reduced: list[Loop[Lanes]], reducer: Reducer[Any]
@@ -428,7 +422,11 @@ class ColumnStrips(AcrossResults):
 
     def trace(self, grid: Grid, arguments: Arguments) -> None:
         buffers = [stack_buffer(self.strip * each.size) for each in self.reducer.packed_formats]
+        extent = arguments.kept[-1].extent
         for at, reduced, start, stop in self.runs(grid, arguments):
+            if self.alignment != Alignment():
+                # A strip is so long that it always peels.
+                start, stop = self.inputs[0].aligned_run(at[0], self.tile, start, stop, extent)
             for first in loop(start, stop, self.strip):
                 strip = _ResultStrip(
                     self, arguments, buffers, first, minimum(first + self.strip, stop)
@@ -501,8 +499,9 @@ class _ResultStrip:
 
     def _tiles(self) -> Iterator[tuple[Lanes, Lanes]]:
         """Each tile's first column, and its place in the buffers, where tiles never overlap."""
+        last = self.arguments.kept[-1].extent - self.kernel.tile
         for column in loop(self.start, self.stop, self.kernel.tile):
-            yield self.kernel.inside(self.arguments, column), column - self.start
+            yield clamp(column, 0, last), column - self.start
 
     def _save(self, reducer: Reducer[Any], slot: Lanes, state: Any) -> None:
         for buffer, values in zip(self.buffers, reducer.pack(state), strict=True):

@@ -176,7 +176,8 @@ class WindowCursor:
 
     def interior(self, sizes: tuple[int, ...]) -> WindowCursor:
         pairs = zip(self.taps, sizes, strict=False)
-        return replace(self, taps=tuple(taps.interior(size) for taps, size in pairs))
+        known = tuple(taps.interior(size) for taps, size in pairs)
+        return replace(self, taps=known + self.taps[len(sizes) :])
 
 
 def _sliding_window(axis: SlidingAxis[Lanes], index: Lanes) -> tuple[Lanes, Taps]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lanewise.kernels.access import Access
+from lanewise.kernels.access import Access, Alignment
 from lanewise.kernels.launch import CACHE_LINE, next_power_of_two, power_of_two
 from lanewise.kernels.reducer import Reducer, map_state
 from lanewise.kernels.schedules.window.axes import AnyAxis, Taps, WindowArguments, WindowCursor
@@ -18,7 +18,7 @@ from lanewise.kernels.schedules.window.kernel import (
 )
 from lanewise.kernels.schedules.window.strategy import WindowCall, WindowConfig
 from lanewise.kernels.schedules.window.walk import Cell, State, WindowWalk
-from lanewise.lang import I64, clamp, concatenate, constant, loop, opaque
+from lanewise.lang import I64, concatenate, constant, loop, minimum, opaque
 
 
 class AcrossChannels(WindowKernel):
@@ -36,13 +36,6 @@ class AcrossChannels(WindowKernel):
         channels = self.with_known_out_strides(arguments.channels._replace(x_stride=x_stride))
         return super().specialised(arguments)._replace(channels=channels)
 
-    def tiles(self, run: WindowRun, cursor: WindowCursor) -> Iterator[WindowCursor]:
-        """Loops over the tiles of a run."""
-        channels = run.arguments.channels
-        last_tile = channels.extent - self.tile
-        for channel in loop(run.start, run.stop, self.tile):
-            yield cursor.at(channels, clamp(channel, 0, last_tile))
-
 
 @dataclass(frozen=True, kw_only=True)
 class AdjacentChannels(AcrossChannels):
@@ -50,8 +43,7 @@ class AdjacentChannels(AcrossChannels):
 
     variant = "channels"
 
-    aligns: bool
-    """Whether the first tile is peeled, so that the loads after it straddle no cache lines."""
+    alignment: Alignment
     prefetched_shape: tuple[int, int] | None
     """How many rows and columns of a window no earlier window has read, if those are prefetched."""
     prefetch_distance: int
@@ -76,14 +68,20 @@ class AdjacentChannels(AcrossChannels):
 
     @classmethod
     def build(cls, call: WindowCall, config: WindowConfig) -> WindowKernel:
-        pixel_bytes = call.channels.extent * call.element_size
+        channels, fields = call.channels, shared_fields(call, config, call.channels)
+        source = Access.of(call.x, channels.x_stride)
+        accesses = source, *fields["extras"], *fields["results"]
+        lanes = config.tile, call.vector_lanes, channels.extent
+        column = call.cells // call.sizes[-1]
+        if 1 < column <= call.tuning.unrolled_column and call.cells > call.tuning.unrolled_cells:
+            fields["sizes"] = None if call.is_adaptive else call.sizes[:-1]
         return cls(
-            **shared_fields(call, config, call.channels),
-            source=Access.of(call.x, call.channels.x_stride),
+            **fields,
+            source=source,
             grain=config.tile,
             unroll=config.unroll,
             unroll_stride=call.geometry[-1].stride if config.unroll > 1 else 0,
-            aligns=config.tile > 1 and pixel_bytes >= call.target.tuning.aligned_bytes,
+            alignment=Alignment.of(call.target, accesses, *lanes),
             prefetched_shape=_prefetched_shape(call),
             prefetch_distance=call.target.tuning.prefetch_distance,
         )
@@ -91,9 +89,15 @@ class AdjacentChannels(AcrossChannels):
     def sweep(
         self, run: WindowRun, reducer: Reducer[Any], cursor: WindowCursor, windows: int
     ) -> None:
-        with self.pooling(run, reducer, run.arguments.channels, self.tile) as pool:
-            for first in self.tiles(run, cursor):
-                self._prefetch(first, windows)
+        channels = run.arguments.channels
+        # All windows take the alignment of the first, so a fallback covers the same channels.
+        span = run.arguments.x, self.tile, run.start, run.stop, channels.extent
+        for channel, fit in self.alignment.tiles(self.source, *span):
+            extras, results = tuple(map(fit, self.extras)), tuple(map(fit, self.results))
+            kernel = replace(self, source=fit(self.source), extras=extras, results=results)
+            first = cursor.at(channels, channel)
+            self._prefetch(first, windows)
+            with kernel.pooling(run, reducer, channels, self.tile) as pool:
                 pool(self.group(run, first, -1, windows))
 
     def _prefetch(self, first: WindowCursor, windows: int) -> None:
@@ -104,14 +108,6 @@ class AdjacentChannels(AcrossChannels):
             for column in range(new_columns * windows):
                 cell = first.x + rows.stride * row + columns.stride * column
                 self.source.prefetch(cell, self.tile, self.prefetch_distance)
-
-    def adjusted(self, run: WindowRun, cursor: WindowCursor) -> WindowRun:
-        if not self.aligns:
-            return run
-        # The whole group moves by one amount, so that its fallback covers the same channels.
-        channels = run.arguments.channels.extent
-        start, stop = self.source.aligned_run(cursor.x, self.tile, run.start, run.stop, channels)
-        return replace(run, start=start, stop=stop)
 
 
 def _prefetched_shape(call: WindowCall) -> tuple[int, int] | None:
@@ -164,6 +160,12 @@ class Planes(AcrossChannels):
         with self.pooling(run, reducer, run.arguments.channels, self.tile) as pool:
             for first in self.tiles(run, cursor):
                 pool([first])
+
+    def tiles(self, run: WindowRun, cursor: WindowCursor) -> Iterator[WindowCursor]:
+        """Loops over the tiles of a run."""
+        channels = run.arguments.channels
+        for channel in loop(run.start, run.stop, self.tile):
+            yield cursor.at(channels, minimum(channel, channels.extent - self.tile))
 
 
 class PackedPlanes(Planes):

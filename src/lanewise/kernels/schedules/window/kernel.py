@@ -72,7 +72,7 @@ class WindowKernel(Strategy):
     grain: int
     """How much of the lanes' axis is one item of work."""
     sizes: tuple[int, ...] | None
-    """The window's size, if its taps are unrolled."""
+    """The window's size, if its taps are unrolled. Without the last axis, only columns are."""
     is_dilated: bool
     unroll: int = 1
     unroll_stride: int = 0
@@ -132,9 +132,10 @@ class WindowKernel(Strategy):
 
     def specialised(self, arguments: TracedArguments) -> TracedArguments:
         """The arguments, with a constant in place of each that this kernel has built in."""
+        known = self.sizes or ()
         for number, axis in enumerate(arguments.space):
             if isinstance(axis, SlidingAxis):
-                size = axis.size if self.sizes is None else constant(self.sizes[number], I64)
+                size = constant(known[number], I64) if number < len(known) else axis.size
                 dilation = axis.dilation if self.is_dilated else constant(1, I64)
                 arguments = arguments.with_pooled_axis(number, size=size, dilation=dilation)
         return arguments
@@ -144,13 +145,8 @@ class WindowKernel(Strategy):
         strides = tuple(constant(access.stride(stride), I64) for access, stride in pairs)
         return axis._replace(out_strides=strides)
 
-    def adjusted(self, run: WindowRun, cursor: WindowCursor) -> WindowRun:
-        """The run that a group really takes. The cursor is at its first window."""
-        return run
-
     def _pool_group(self, run: WindowRun, outer: WindowCursor, first: Lanes, count: Lanes) -> None:
         cursor = outer.at(run.grouped_axis, first)
-        run = self.adjusted(run, cursor)
 
         def one_by_one(reducer: Reducer[Any]) -> None:
             for window in loop(first, first + count):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lanewise.kernels.geometry import Geometry
-from lanewise.kernels.launch import CACHE_LINE, Launch, power_of_two
+from lanewise.kernels.launch import CACHE_LINE, Launch, fitted_tile, power_of_two
 from lanewise.kernels.layout import Address, Layout
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules.window.axes import ResultAxis, WindowArguments
@@ -118,10 +118,7 @@ class WindowCall:
         channels, size, vector = self.channels.extent, self.element_size, self.target.vector_bytes
         tile = vectors * vector // power_of_two(self.reducer.state_size)
         tile = max(tile, CACHE_LINE // size) if vector else tile
-        # Where the last tile overlaps, work is done twice. That is kept to an eighth of the whole.
-        while tile * size > max(vector, 1) and (-channels % tile) > channels // 8:
-            tile //= 2
-        return power_of_two(min(tile, channels))
+        return fitted_tile(tile, channels, least=vector // size)
 
     def gathered_tile(self, available: int) -> int:
         """The tile for windows that lie apart, and so are loaded one by one."""
