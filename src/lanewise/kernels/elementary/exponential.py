@@ -40,6 +40,7 @@ from lanewise.lang import (
     maximum,
     minimum,
     multiply_add,
+    opaque,
     scaled,
     when,
     where,
@@ -88,7 +89,8 @@ def expm1(x: Lanes) -> Lanes:
 def expit(x: Lanes) -> Lanes:
     """1 / (1 + e^-x), with one step of Newton's method on the parts of the divisor."""
     bits = x.type.bits
-    raised = Exponential.of(-clamp(x, EXP_RANGE[bits][0], 2 * _TANH_SATURATES[bits]))
+    # Without the barrier, LLVM moves the negation into the clamp, where it costs two instructions.
+    raised = Exponential.of(-opaque(clamp(x, EXP_RANGE[bits][0], 2 * _TANH_SATURATES[bits])))
     # The divisor is scaled down, so that it is finite where the result is subnormal.
     headroom = precision(x) + 16
     power, one = raised.power(-headroom), 2.0**-headroom
@@ -161,13 +163,16 @@ class Exponential(NamedTuple):
     def power(self, doublings: int) -> Lanes:
         """`leading` times 2^doublings and two to the floor of k. It must be a normal number."""
         type, place = self.k.type, precision(self.k) - 4
+        if can_scale(self.k):
+            values = [math.ldexp(value, doublings) for value in EIGHTHS[type.bits]]
+            return scaled(entry(values, self.eighths), self.k)
         # Adding 8k at this place puts the floor in the exponent. The table takes back the rest.
         moved = 8 * (doublings - 2 * float_format(self.k).bias)
-        values = [
+        patterns = [
             (float_bits(value, type) + ((moved - n) << place)) % 2**type.bits
             for n, value in enumerate(EIGHTHS[type.bits])
         ]
-        return (lookup(values, self.eighths) + (self.eighths << place)).view(type)
+        return (lookup(patterns, self.eighths) + (self.eighths << place)).view(type)
 
     def excess(self) -> Lanes:
         bits = self.k.type.bits
