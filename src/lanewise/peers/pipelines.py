@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -60,7 +59,12 @@ def binary(x: Any, y: Any, function: str) -> Any:
 
 
 def ufunc_of(function: str) -> Any:
-    return getattr(np if hasattr(np, function) else import_module("scipy.special"), function)
+    """A fused function that called `import_module` would be run again at each call."""
+    if hasattr(np, function):
+        return getattr(np, function)
+    from scipy import special
+
+    return getattr(special, function)
 
 
 @fuse
