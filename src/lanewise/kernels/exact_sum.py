@@ -11,31 +11,33 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.access import storage_type
 from lanewise.kernels.floats import FLOAT64, decode, encode, is_nan_code
-from lanewise.kernels.reducer import Counts, Elements, Reducer, State, Tally
+from lanewise.kernels.reducer import SHORT_LENGTH, Counts, Elements, Reducer, State, Tally
 from lanewise.lang import (
     F64,
     I32,
     I64,
+    MASK,
     U32,
     U64,
     Lanes,
     Pointer,
     Variable,
     any_lane,
+    clamp,
+    concatenate,
     constant,
     dialect,
     each_lane,
     iota,
     isfinite,
     isnan,
-    leading_zeros,
     loop,
     maximum,
     minimum,
@@ -48,8 +50,7 @@ from lanewise.lang.functions import regroup
 
 _DIGIT = 2**32 - 1
 _FRACTION_BITS, _BIAS = 52, 1023
-# The lowest digits stay 0, so that the leading digit always has this many below it.
-_SPARE_DIGITS = 2
+_CAPACITY = 1000
 _INFINITY_BITS = 0x7FF << _FRACTION_BITS
 
 
@@ -87,6 +88,13 @@ class _Subtotal(Reducer[State]):
     def finish(self, state: State, counts: Counts) -> tuple[Lanes, ...]:
         return (state[0],)
 
+    def needs_recount(self, state: State) -> Lanes:
+        return ~self.is_exact(state, SHORT_LENGTH)
+
+    @abstractmethod
+    def is_exact(self, state: State, length: int) -> Lanes:
+        """Where so few binades lie between the magnitudes that `length` of them add exactly."""
+
 
 class NarrowSubtotal(_Subtotal[NarrowState]):
     """A plain float64 sum of floats of at most 32 bits."""
@@ -116,20 +124,21 @@ class NarrowSubtotal(_Subtotal[NarrowState]):
             minimum(earlier.below_least, later.below_least),
         )
 
-    def error_bound(self, state: NarrowState, length: int) -> Lanes:
-        """At least the error of a finite total. It is 0 where no addition can have rounded."""
-        source, carry_bits = self.source, (length - 1).bit_length()
-        spare_bits = FLOAT64.fraction_bits - source.fraction_bits - carry_bits
+    def is_exact(self, state: NarrowState, length: int) -> Lanes:
+        source = self.source
+        spare_bits = FLOAT64.fraction_bits - source.fraction_bits - (length - 1).bit_length()
         # The spare bits cover the whole range of a format such as float16.
         if spare_bits >= 1 << source.exponent_bits:
-            return constant(0, F64, state.total.width)
-        top_exponent = state.greatest >> source.fraction_bits
-        bottom_exponent = state.below_least >> source.fraction_bits
-        is_exact = top_exponent <= bottom_exponent + spare_bits
-        greatest = where(is_exact, 0, state.greatest).view(storage_type(source))
+            return constant(1, MASK, state.total.width)
+        return state.greatest - state.below_least <= spare_bits << source.fraction_bits
+
+    def error_bound(self, state: NarrowState, length: int) -> Lanes:
+        """At least the error of a finite total. It is 0 where no addition can have rounded."""
+        greatest = where(self.is_exact(state, length), 0, state.greatest)
+        bound = decode(greatest.view(storage_type(self.source)), self.source).to(F64)
         # A partial sum is at most `length` times the greatest element, and each of that many
         # additions loses at most 2^-53 of it.
-        return decode(greatest, source).to(F64) * 2.0 ** (2 * carry_bits - 53)
+        return bound * 2.0 ** (2 * (length - 1).bit_length() - 53)
 
 
 class WideState(NamedTuple):
@@ -169,13 +178,17 @@ class WideSubtotal(_Subtotal[WideState]):
             _by_halves(minimum, earlier.below_least, later.below_least),
         )
 
+    def is_exact(self, state: WideState, length: int) -> Lanes:
+        spare_bits = 2 * (_FRACTION_BITS - (length - 1).bit_length()) - self.source.fraction_bits
+        return (state.greatest - state.below_least).view(I64) <= spare_bits << _FRACTION_BITS
+
+    def needs_recount(self, state: WideState) -> Lanes:
+        return super().needs_recount(state) | ~isfinite(state.low)
+
     def error_bound(self, state: WideState, length: int) -> Lanes:
         """Each error of `high` is at most 2^-53 of a partial sum, and `low` adds `length` such."""
-        carry_bits = (length - 1).bit_length()
-        spare_bits = 2 * _FRACTION_BITS - self.source.fraction_bits - 2 * carry_bits
-        top, bottom = state.greatest >> _FRACTION_BITS, state.below_least >> _FRACTION_BITS
-        greatest = where(top <= bottom + spare_bits, 0, state.greatest).view(F64)
-        return greatest * 2.0 ** (3 * carry_bits - 2 * _FRACTION_BITS)
+        greatest = where(self.is_exact(state, length), 0, state.greatest).view(F64)
+        return greatest * 2.0 ** (3 * (length - 1).bit_length() - 2 * _FRACTION_BITS)
 
 
 def _by_halves(extremum: Callable[[Lanes, Lanes], Lanes], a: Lanes, b: Lanes) -> Lanes:
@@ -352,14 +365,18 @@ class DoubleDoubleSum(_BoundedSum[DoubleDoubleState]):
         return [state._replace(low=end) for end in (state.low - margin, state.low + margin)]
 
     def rounded(self, state: DoubleDoubleState) -> Lanes:
-        total, error = two_sum(state.high + 0, state.low)
-        if self.result is FLOAT64:
-            return total
-        # Rounded to odd, it is never mistaken for a tie or an exact value of a narrower format.
-        is_inexact = abs(error) > 0
-        overshoots = is_inexact & ((total.view(I64) ^ error.view(I64)) < 0)
-        odd = (total.view(I64) - overshoots.to(I64)) | is_inexact.to(I64)
-        return encode(odd.view(F64), self.result)
+        to_odd = self.result is not FLOAT64
+        return encode(_rounded_sum(state.high + 0, state.low, to_odd), self.result)
+
+
+def _rounded_sum(a: Lanes, b: Lanes, to_odd: bool) -> Lanes:
+    """Rounded to odd, a sum is never mistaken for a tie or an exact value of a narrower format."""
+    if not to_odd:
+        return _add(a, b)
+    total, error = two_sum(a, b)
+    is_inexact = abs(error) > 0
+    overshoots = is_inexact & ((total.view(I64) ^ error.view(I64)) < 0)
+    return ((total.view(I64) - overshoots.to(I64)) | is_inexact.to(I64)).view(F64)
 
 
 def two_sum(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
@@ -408,23 +425,27 @@ class _SumTally(Tally[Any]):
 
     @property
     def capacity(self) -> int:
-        # An element of float32 adds up to 2^55 to a digit. Any other state adds 2^52, twice.
-        return 128 if self._is_narrow else 512
+        # A state adds less than 2^53 to a digit.
+        return _CAPACITY
 
-    def add(self, memory: Pointer, state: Any, spacing: int, are_elements: bool) -> None:
-        for term in self.reducer.terms(state):
-            self.accumulator.add(memory, term, spacing, are_elements and self._is_narrow)
+    def add(self, memory: Pointer, lanes: int, state: Any) -> None:
+        self.accumulator.add(memory, lanes, concatenate(self.reducer.terms(state)))
 
-    @property
-    def _is_narrow(self) -> bool:
-        return self.reducer.source.kind == "float" and self.reducer.source.size <= 4
+    def add_elements(self, memory: Pointer, lanes: int, states: Iterable[Any], width: int) -> None:
+        source = self.reducer.source
+        values = (concatenate(self.reducer.terms(state)) for state in states)
+        if source.kind == "float" and source.size <= 4:
+            self.accumulator.add_in_bins(memory, lanes, values, width, source)
+            return
+        for each in values:
+            self.accumulator.add(memory, lanes, each, unrolled=True)
 
-    def carry(self, memory: Pointer) -> None:
-        self.accumulator.carry(memory)
+    def carry(self, memory: Pointer, lanes: int) -> None:
+        self.accumulator.carry(memory, lanes)
 
-    def state(self, memory: Pointer) -> Any:
+    def state(self, memory: Pointer, lanes: int) -> Any:
         to_odd = self.reducer.result is not FLOAT64
-        return self.reducer.of_value(self.accumulator.rounded(memory, to_odd))
+        return self.reducer.of_value(self.accumulator.rounded(memory, lanes, to_odd))
 
 
 @dataclass(frozen=True)
@@ -445,86 +466,119 @@ class Superaccumulator:
     @staticmethod
     def of(source: Format) -> Superaccumulator:
         """One with room for the sum of 2^64 values of that format, given as float64."""
-        least, greatest = 0, 64
-        if source.kind == "float":
-            least = 1 - source.bias - source.fraction_bits
-            greatest = math.frexp(source.max_value)[1]
-        origin = max(least - _FRACTION_BITS, 1 - _BIAS - _FRACTION_BITS) - 32 * _SPARE_DIGITS
+        least, greatest = _exponents(source)
+        # A float64's last place may lie two digits below its value.
+        origin = max(least - 64, 1 - _BIAS - _FRACTION_BITS)
         return Superaccumulator(origin, (greatest + 64 - origin) // 32 + 1)
 
     @property
     def words(self) -> int:
         return self.digits + 2
 
-    def add(self, memory: Pointer, values: Lanes, spacing: int, are_narrow: bool) -> None:
-        """As `Tally.add`. A narrow value has at most 24 bits, and so goes into a single digit."""
-        is_special, starts = ~isfinite(values), iota(I64, values.width) * spacing
-        with when(any_lane(is_special), rare=True):
-            counts = [(is_special & ~other).to(I64) for other in (values < 0, values > 0)]
-            _add_to_words(memory, starts + 8 * self.digits, counts)
-        bits, unused = where(is_special, 0, values).view(I64), 29 * are_narrow
+    def add(self, memory: Pointer, lanes: int, values: Lanes, unrolled: bool = False) -> None:
+        """As `Tally.add`. Each value goes into the two digits that its exponent picks."""
+        with when(any_lane(~isfinite(values)), rare=True):
+            self._count_infinities(memory, lanes, values)
+        # What an infinity adds to the digits is never looked at.
+        bits, top = values.view(I64), 32 * (self.digits - 1) - 1
         field = (bits >> _FRACTION_BITS) & 0x7FF
         magnitude = (bits & (2**_FRACTION_BITS - 1)) | where(field != 0, 2**_FRACTION_BITS, field)
         # LLVM might turn a choice by the sign into a branch, which could not be predicted.
-        significand = ((magnitude >> unused) ^ (bits >> 63)) - (bits >> 63)
-        # Only a zero can lie below the origin.
-        place = maximum(maximum(field, 1) + (unused - _BIAS - _FRACTION_BITS - self.origin), 0)
-        shift = place & 31
-        pieces = [significand << shift]
-        if not are_narrow:
-            pieces = [pieces[0] & _DIGIT, significand >> (32 - shift)]
-        _add_to_words(memory, starts + (place >> 5) * 8, pieces)
+        significand = (magnitude ^ (bits >> 63)) - (bits >> 63)
+        # Only a zero can lie below the origin, and only an infinity above the top.
+        place = clamp(maximum(field, 1) - (_BIAS + _FRACTION_BITS + self.origin), 0, top)
+        words, shift = (place >> 5) * lanes + iota(I64, values.width) % lanes, place & 31
+        pieces = (significand << shift) & _DIGIT, significand >> (32 - shift)
+        for word, *amounts in each_lane(words, *pieces, unrolled=unrolled):
+            for number, amount in enumerate(amounts):
+                _add_to(memory + word * 8 + 8 * lanes * number, 1, amount)
 
-    def carry(self, memory: Pointer, sign: Lanes | int = 1) -> None:
-        """Multiplies by `sign`, and leaves each digit below 2^32. Only the last may be negative."""
-        carried, last = Variable(constant(0, I64)), memory + 8 * (self.digits - 1)
-        for number in loop(0, self.digits - 1):
-            total = (memory + number * 8).load(I64) * sign + carried.value
-            (memory + number * 8).store(total & _DIGIT)
-            carried.value = total >> 32
-        last.store(last.load(I64) * sign + carried.value)
+    def add_in_bins(
+        self, memory: Pointer, lanes: int, values: Iterable[Lanes], width: int, source: Format
+    ) -> None:
+        """Adds a loop's values, whose format has so few digits that registers can hold them all.
 
-    def rounded(self, memory: Pointer, to_odd: bool) -> Lanes:
-        """The float64 nearest to a sum that has been carried. The memory is spoilt.
-
-        With `to_odd` an inexact result has its last bit set, so that it can be rounded again.
+        A digit's bin is a float64 so large that its last place is that digit's unit. Adding a value
+        to it rounds off what belongs to the lower bins, so no lane needs an address of its own.
         """
-        is_negative = (memory + 8 * (self.digits - 1)).load(I64) < 0
-        self.carry(memory, sign=1 - 2 * is_negative.to(I64))
-        window, exponent = self._leading_bits(memory)
-        if to_odd:
-            dropped = 2 ** (63 - _FRACTION_BITS) - 1
-            window = (window | ((window & dropped) + dropped)) & ~dropped
+        least, greatest = _exponents(source)
+        # The top bin must also hold the carries of all the values.
+        highest = max(greatest + _CAPACITY.bit_length() + 2 - _FRACTION_BITS, least)
+        units = range(least, highest + 32, 32)[::-1]
+        empty = [constant(1.5 * 2.0 ** (unit + _FRACTION_BITS), F64, width) for unit in units]
+        bins = [Variable(each) for each in empty]
+        for rest in values:
+            for bin in bins:
+                total = bin.value + rest
+                rest -= total - bin.value
+                bin.value = total
+        self._count_infinities(memory, lanes, bins[0].value)
+        for unit, bin, start in zip(units, bins, empty, strict=True):
+            digit = memory + 8 * lanes * ((unit - self.origin) // 32)
+            _add_to(digit, lanes, bin.value.view(I64) - start.view(I64))
+
+    def _count_infinities(self, memory: Pointer, lanes: int, values: Lanes) -> None:
+        for word, is_other in enumerate((values < math.inf, values > -math.inf), self.digits):
+            _add_to(memory + 8 * lanes * word, lanes, (~is_other).to(I64))
+
+    def carry(self, memory: Pointer, lanes: int) -> None:
+        """Leaves each digit below 2^32. Only the last may be negative."""
+        carried, size = Variable(constant(0, I64, lanes)), 8 * lanes
+        for offset in loop(0, size * (self.digits - 1), size):
+            total = (memory + offset).load(I64, lanes) + carried.value
+            (memory + offset).store(total & _DIGIT)
+            carried.value = total >> 32
+        last = memory + size * (self.digits - 1)
+        last.store(last.load(I64, lanes) + carried.value)
+
+    def rounded(self, memory: Pointer, lanes: int, to_odd: bool) -> Lanes:
+        """Each sum as a float64: the nearest, or else rounded to odd."""
+        top, first, second, third, rest = self._leading_digits(memory, lanes)
+        high, low = two_sum(first.to(F64) * 2.0**64, second.to(F64) * 2.0**32)
+        # This sum is exact. The rest is less than 1, so only its sign can affect the rounding.
+        low += third.to(F64) + clamp(rest, -1, 1).to(F64) * 0.25
+        exponent = self.origin + 32 * (top.to(I64) - 2)
         # The whole power of two may be out of range, but its halves are not.
         half = exponent >> 1
-        magnitude = (window.to(F64) * _power_of_two(half)) * _power_of_two(exponent - half)
-        finite = where(is_negative, -magnitude, magnitude)
-        above, below = ((memory + 8 * (self.digits + n)).load(I64) != 0 for n in (0, 1))
+        finite = _rounded_sum(high, low, to_odd) * _power_of_two(half)
+        finite *= _power_of_two(exponent - half)
+        counts = (memory + 8 * lanes * (self.digits + n) for n in (0, 1))
+        above, below = (count.load(I64, lanes) != 0 for count in counts)
         return where(
             above & below, math.nan, where(above, math.inf, where(below, -math.inf, finite))
         )
 
-    def _leading_bits(self, memory: Pointer) -> tuple[Lanes, Lanes]:
-        """The first 64 bits, the last of them set if any later one is, and their power of two."""
-        highest, lowest = (Variable(constant(n, I64)) for n in (_SPARE_DIGITS, self.digits))
-        for number in loop(0, self.digits):
-            is_used = (memory + number * 8).load(I64) != 0
-            highest.value = where(is_used, number, highest.value)
-            lowest.value = where(is_used & (number < lowest.value), number, lowest.value)
-        top = highest.value
-        first, second, third = ((memory + (top - n) * 8).load(U64) for n in range(3))
-        shift = leading_zeros(first | 1) - 32
-        window = (((first << 32) | second) << shift) | (third >> (32 - shift))
-        has_more = (((third << shift) & _DIGIT) != 0) | (lowest.value < top - 2)
-        return window | has_more.to(U64), self.origin + 32 * (top - 1) - shift.view(I64)
+    def _leading_digits(self, memory: Pointer, lanes: int) -> list[Lanes]:
+        """The place of a sum's leading digit, three digits from there, and the next that is not 0.
+
+        The digits are carried so as to lie between -2^31 and 2^31. Then any run of them has the
+        sign of its first that is not 0, and one pass serves sums of both signs.
+        """
+        carried = Variable(constant(0, I64, lanes))
+        second, third, rest, *leading = (Variable(constant(0, I32, lanes)) for _ in range(8))
+        for place in loop(0, self.digits):
+            total = (memory + place * (8 * lanes)).load(I64, lanes) + carried.value
+            first, carried.value = total.to(I32), (total + 2**31) >> 32
+            here = place.to(I32), first, second.value, third.value, rest.value
+            for kept, value in zip(leading, here, strict=True):
+                kept.value = where(first != 0, value, kept.value)
+            rest.value = where(third.value != 0, third.value, rest.value)
+            second.value, third.value = first, second.value
+        return [each.value for each in leading]
 
 
-def _add_to_words(memory: Pointer, offsets: Lanes, amounts: list[Lanes]) -> None:
-    """Lane by lane, adds the amounts to consecutive words from that lane's offset."""
-    for offset, *of_lane in each_lane(offsets, *amounts):
-        for number, amount in enumerate(of_lane):
-            word = memory + offset + 8 * number
-            word.store(word.load(I64) + amount)
+def _exponents(source: Format) -> tuple[int, int]:
+    """Every value is a multiple of 2 to the first power, and less than 2 to the second."""
+    if source.kind != "float":
+        return 0, 64
+    return 1 - source.bias - source.fraction_bits, math.frexp(source.max_value)[1]
+
+
+def _add_to(words: Pointer, lanes: int, amounts: Lanes) -> None:
+    """Adds to `lanes` adjacent words. Any further amounts go round again."""
+    while (half := amounts.width // 2) >= lanes:
+        amounts = amounts[:half] + amounts[half:]
+    words.store(words.load(I64, lanes) + amounts)
 
 
 def _power_of_two(exponent: Lanes) -> Lanes:

@@ -7,7 +7,7 @@ reducer decides what happens when they do.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -179,7 +179,8 @@ class Reducer(ABC, Generic[State]):
 class Tally(ABC, Generic[State]):
     """An exact state for one result, as int64 words in memory, since it is too large for registers.
 
-    It starts as zeros, and two tallies are merged by adding their words.
+    It starts as zeros, and two tallies are merged by adding their words. The memory holds the
+    tallies of `lanes` results, as a vector for each word.
     """
 
     @property
@@ -191,22 +192,25 @@ class Tally(ABC, Generic[State]):
         """Where the reducer's state is exact. That of a single element always is."""
 
     @abstractmethod
-    def add(self, memory: Pointer, state: State, spacing: int, are_elements: bool) -> None:
-        """Adds each lane of an exact state to its tally. Those are `spacing` bytes apart, maybe 0.
-
-        `are_elements` says that the state has just been lifted, which may make that cheaper.
-        """
+    def add(self, memory: Pointer, lanes: int, state: State) -> None:
+        """Adds each lane of an exact state to its own tally, or to the only one."""
 
     @abstractmethod
-    def state(self, memory: Pointer) -> State:
-        """After `carry`, one lane of a state that the reducer finishes to the right result."""
+    def add_elements(
+        self, memory: Pointer, lanes: int, states: Iterable[State], width: int
+    ) -> None:
+        """As `add`, but faster, for a loop over states of `width` lanes that are just lifted."""
+
+    @abstractmethod
+    def state(self, memory: Pointer, lanes: int) -> State:
+        """A state that the reducer finishes to the right results."""
 
     @property
     @abstractmethod
     def capacity(self) -> int: ...
 
     @abstractmethod
-    def carry(self, memory: Pointer) -> None:
+    def carry(self, memory: Pointer, lanes: int) -> None:
         """Makes room for `capacity` more states, or for 2^30 tallies that have been carried."""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.body import Body, apply_body
 from lanewise.kernels.reducer import SHORT_LENGTH, Counts, Elements, Order, Reducer, Tally
-from lanewise.lang import U8, Lanes
+from lanewise.lang import U8, Lanes, Variable, any_lane, when
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,11 @@ class Short(Wrapper):
         return self.whole.results
 
     def needs_recount(self, state: Any) -> Lanes:
-        return self.whole.needs_recount(self.whole.widen(state, SHORT_LENGTH))
+        # The subtotal's own test is much cheaper, and nearly always enough.
+        in_doubt = Variable(self.inner.needs_recount(state))
+        with when(any_lane(in_doubt.value), rare=True):
+            in_doubt.value = self.whole.needs_recount(self.whole.widen(state, SHORT_LENGTH))
+        return in_doubt.value
 
     def finish(self, state: Any, counts: Counts) -> tuple[Lanes, ...]:
         return self.whole.finish(self.whole.widen(state, SHORT_LENGTH), counts)

@@ -188,13 +188,16 @@ def table(values: Sequence[float], type: Type) -> Pointer:
     return Pointer(definitions.setdefault(content, line).partition(" ")[0], space)
 
 
-def each_lane(*vectors: Lanes) -> Iterator[list[Lanes]]:
-    """Loops at run time over the lanes of some vectors, so that the loop's body is traced once."""
+def each_lane(*vectors: Lanes, unrolled: bool = False) -> Iterator[list[Lanes]]:
+    """Loops at run time over the lanes of some vectors, so that the loop's body is traced once.
+
+    An `unrolled` loop still reads the lanes from the stack, which is quicker than extracting them.
+    """
     if vectors[0].part_width == 1:
         yield from ([x[lane] for x in vectors] for lane in range(vectors[0].width))
         return
-    buffers = [(_spilled(x), x.type) for x in vectors]
-    for lane in loop(0, vectors[0].width):
+    buffers = [(_spilled(x).with_ordered_loads(), x.type) for x in vectors]
+    for lane in range(vectors[0].width) if unrolled else loop(0, vectors[0].width):
         yield [(buffer + lane * type.size).load(type) for buffer, type in buffers]
 
 

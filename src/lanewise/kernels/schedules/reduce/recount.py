@@ -23,7 +23,6 @@ from lanewise.kernels.reducer import (
     Elements,
     Reducer,
     Tally,
-    fields_of,
 )
 from lanewise.kernels.schedules import Schedule
 from lanewise.kernels.schedules.reduce import ReduceConfig, ReduceSchedule, bind_reduce
@@ -38,6 +37,7 @@ from lanewise.kernels.schedules.reduce.stage import Stage
 from lanewise.kernels.wrappers import Flagged, Short
 from lanewise.lang import (
     I64,
+    MASK,
     U8,
     Lanes,
     Pointer,
@@ -131,7 +131,10 @@ class Recount:
         strides = [(x.kept if is_across else x.reduced)[-1] for x in self.inputs]
         pairs = zip(self.inputs, strides, strict=True)
         inputs = tuple(Access.of(x.layout, stride, steps=(0, 1)) for x, stride in pairs)
-        results = tuple(Access.of(x.layout, x.layout.format.size) for x in self.outputs)
+        results = tuple(
+            Access.of(x.layout, x.kept[-1] if is_across else x.layout.format.size)
+            for x in self.outputs
+        )
         return RecountKernel(
             self.reducer,
             (Access(WORD),) if self.resumes else inputs,
@@ -221,7 +224,12 @@ def _loops(extents: Sequence[Any], strides: Sequence[tuple[int, ...]]) -> list[L
 
 
 # So many flags are tested at once, since nearly all are 0.
-_FLAGS_TOGETHER = 32
+_FLAGS_TOGETHER = 64
+_ROW_STRETCH = 512
+# Where a subtotal is not exact the next ones seldom are, so this many stretches go without.
+_UNTRIED_STRETCHES = 8
+# Adding a row of elements takes so long that these few cover the wait for memory.
+_ROWS_AHEAD = 8
 
 
 class RecountArguments(NamedTuple, Generic[N, P]):
@@ -253,19 +261,17 @@ class RecountKernel(ReduceKernel):
     def trace(self, grid: Grid, arguments: _Arguments) -> None:
         reduction, size, together = arguments.reduction, 8 * self.tally.words, self.together
         *outer, results = reduction.kept
-        memory = stack_buffer(size * together)
+        count = _Count(self, arguments, stack_buffer(size * together))
         for index, start, stop in grid.runs([axis.extent for axis in reduction.kept], together):
             row = _moved_to(reduction.pointers, outer, index)
-            for position in self._wanted(row, start, stop, together):
+            for position in self._wanted(row, start, stop):
                 # The last group overlaps the one before it.
-                first = minimum(position, results.extent - together)
-                _Count(self, arguments, memory).run(moved(row, results, first), index[0])
-                for each in self._wanted(row, position, minimum(position + together, stop), 1):
-                    tally = memory + (each - first) * size
-                    self._store(arguments, moved(row, results, each), tally)
+                at = moved(row, results, minimum(position, results.extent - together))
+                self._store(arguments, at, count.run(at, index[0]))
 
-    def _wanted(self, row: Pointers, start: Lanes, stop: Lanes, step: int) -> Iterator[Lanes]:
-        """Loops over the groups of `step` results in which some flag may be set."""
+    def _wanted(self, row: Pointers, start: Lanes, stop: Lanes) -> Iterator[Lanes]:
+        """Loops over the groups of results in which some flag is set."""
+        step = self.together
         if not self.flagged:
             yield from loop(start, stop, step)
             return
@@ -276,20 +282,21 @@ class RecountKernel(ReduceKernel):
                 is_any_set = any_lane((flags + first).load(U8, glance) != 0)
                 last.value = where(is_any_set, last.value, first)
             for position in loop(first, last.value, step):
-                any_flag = Variable(constant(0, U8))
-                for each in loop(position, minimum(position + step, stop)):
-                    any_flag.value |= (flags + each).load(U8)
-                with when(any_flag.value != 0, rare=True):
+                group = (flags + minimum(position, stop - step)).load(U8, step)
+                with when(any_lane(group != 0), rare=True):
                     yield position
 
     def _store(self, arguments: _Arguments, at: Pointers, memory: Pointer) -> None:
-        reduction = arguments.reduction
-        self.tally.carry(memory)
+        reduction, together, tally = arguments.reduction, self.together, self.tally
+        results = reduction.kept[-1]
         if self.results:
-            self.write(self.reducer, reduction, at, reduction.kept[-1], self.tally.state(memory))
+            self.write(self.reducer, reduction, at, results, tally.state(memory, together))
             return
-        for word in loop(0, self.tally.words):
-            (at[-1] + word * arguments.output_word_stride).store((memory + word * 8).load(I64))
+        tally.carry(memory, together)
+        for word in loop(0, tally.words):
+            words = (memory + word * (8 * together)).load(I64, together)
+            place = at[-1] + word * arguments.output_word_stride
+            Access(WORD, step=None).store(place, results.strides[-1], words)
 
 
 class _Count:
@@ -298,20 +305,23 @@ class _Count:
     def __init__(self, kernel: RecountKernel, arguments: _Arguments, memory: Pointer) -> None:
         self._kernel, self._arguments, self._memory = kernel, arguments, memory
         self._tally, self._size = kernel.tally, 8 * kernel.tally.words
-        self._room = Variable(constant(self._tally.capacity, I64))
+        self._room, self._untried = Variable(constant(0, I64)), Variable(constant(0, I64))
 
-    def run(self, at: Pointers, part: Lanes) -> None:
+    def run(self, at: Pointers, part: Lanes) -> Pointer:
+        """Gives the tallies."""
+        self._room.value = self._tally.capacity
         kernel, reduction = self._kernel, self._arguments.reduction
         extents, parts = [axis.extent for axis in reduction.reduced], reduction.kept[0].extent
         length = math.prod(extents, start=constant(1, I64))
         share = (length + (parts - 1)) // parts
-        for offset in loop(0, self._size * kernel.together, 8):
-            (self._memory + offset).store(constant(0, I64))
+        for offset in loop(0, self._size * kernel.together, 8 * kernel.together):
+            (self._memory + offset).store(constant(0, I64, kernel.together))
         with when(part * share < length):
             span = RangeGrid(part * share, minimum((part + 1) * share, length))
             for index, start, stop in span.runs(extents, 1):
                 row = _moved_to(at, reduction.reduced[:-1], index)
                 (self._add_tallies if kernel.resumes else self._add_elements)(row, start, stop)
+        return self._memory
 
     def _add_tallies(self, row: Pointers, start: Lanes, stop: Lanes) -> None:
         arguments = self._arguments
@@ -322,25 +332,50 @@ class _Count:
                 mine.store(mine.load(I64) + theirs.load(I64))
 
     def _add_elements(self, row: Pointers, start: Lanes, stop: Lanes) -> None:
-        """A subtotal is usually exact, so each stretch of the row is tried as one first."""
         reducer, tile, together = self._kernel.reducer, self._kernel.tile, self._kernel.together
-        fast, step = reducer.subtotal or reducer, tile // together
+        tally, memory, step = self._tally, self._memory, tile // together
         # Among adjacent results, one inexact subtotal spoils all. So theirs are shorter.
-        stretch = SHORT_LENGTH if together == 1 else SUBTOTAL_LENGTH
-        tiled = start + ((stop - start) & -step) if tile > 1 else start
-        for first in loop(start, tiled, stretch) if tile > 1 else ():
-            last, total = minimum(first + stretch, tiled), Accumulator(fast.identity(), tile)
-            for position in loop(first, last, step):
-                total.state = fast.merge(total.state, fast.lift(self._read(row, position, tile)))
-            state = merge_halves(fast, total.state, 1, together)
-            state = state if fast is reducer else reducer.widen(state, stretch)
-            with when(~any_lane(~self._tally.can_add(state))):
-                self._add(state, are_elements=False)
-            with otherwise():
-                for position in loop(first, last, step):
-                    self._add(reducer.lift(self._read(row, position, tile)))
-        for position in loop(tiled, stop) if together == 1 else ():
-            self._add(reducer.lift(self._read(row, position, 1)))
+        stretch = _ROW_STRETCH if together == 1 else SUBTOTAL_LENGTH
+        for first in loop(start, stop, stretch):
+            with when(self._room.value < stretch):
+                tally.carry(memory, together)
+                self._room.value = tally.capacity
+            last = minimum(first + stretch, stop)
+            tiled = first + ((last - first) & -step)
+            if tile > 1:
+                with when(self._untried.value == 0):
+                    self._try_subtotal(row, first, tiled, stretch)
+            with when(self._untried.value > 0 if tile > 1 else constant(1, MASK)):
+                tally.add_elements(memory, together, self._lifted(row, first, tiled, stop), tile)
+                self._untried.value -= 1
+                self._room.value -= tiled - first
+            for position in loop(tiled, last) if step > 1 else ():
+                tally.add(memory, together, reducer.lift(self._read(row, position, 1)))
+                self._room.value -= 1
+
+    def _try_subtotal(self, row: Pointers, first: Lanes, stop: Lanes, length: int) -> None:
+        """Adds a stretch as one subtotal if that is exact, as it usually is."""
+        reducer, tile, together = self._kernel.reducer, self._kernel.tile, self._kernel.together
+        fast = reducer.subtotal or reducer
+        total = Accumulator(fast.identity(), tile)
+        for position in loop(first, stop, tile // together):
+            total.state = fast.merge(total.state, fast.lift(self._read(row, position, tile)))
+        state = merge_halves(fast, total.state, 1, together)
+        state = state if fast is reducer else reducer.widen(state, length)
+        with when(any_lane(~self._tally.can_add(state))):
+            self._untried.value = _UNTRIED_STRETCHES
+        with otherwise():
+            self._tally.add(self._memory, together, state)
+            self._room.value -= 1
+
+    def _lifted(self, row: Pointers, first: Lanes, stop: Lanes, end: Lanes) -> Iterator[Any]:
+        """Loops over the tiles of a stretch, in a row that goes on to `end`."""
+        kernel, rows = self._kernel, self._arguments.reduction.reduced[-1]
+        for position in loop(first, stop, kernel.tile // kernel.together):
+            if kernel.together > 1:
+                ahead = minimum(position + _ROWS_AHEAD, end - 1) * rows.strides[0]
+                kernel.inputs[0].prefetch(row[0], kernel.tile, ahead)
+            yield kernel.reducer.lift(self._read(row, position, kernel.tile))
 
     def _read(self, row: Pointers, position: Lanes, width: int) -> Elements:
         kernel, reduction = self._kernel, self._arguments.reduction
@@ -348,16 +383,6 @@ class _Count:
         at = moved(row, reduction.reduced[-1], position)
         inputs = (x.load(at[n], lanes.strides[n], width) for n, x in enumerate(kernel.inputs))
         return Elements(tuple(inputs), reduction.parameters)
-
-    def _add(self, state: Any, are_elements: bool = True) -> None:
-        together, room = self._kernel.together, self._room
-        to_each_tally = fields_of(state)[0].width // together
-        with when(room.value < to_each_tally):
-            for offset in loop(0, self._size * together, self._size):
-                self._tally.carry(self._memory + offset)
-            room.value = self._tally.capacity
-        room.value -= to_each_tally
-        self._tally.add(self._memory, state, self._size * (together > 1), are_elements)
 
 
 def _moved_to(at: Pointers, axes: Sequence[Loop[Lanes]], index: tuple[Lanes, ...]) -> Pointers:
