@@ -57,7 +57,9 @@ class ReduceTuning(NamedTuple):
     wide_strip_bytes: int = 64 * KIB
     """The strip for states that wide. A small one would read runs too short to prefetch."""
     rows_per_visit: int = 8
-    """Rows merged into a strip's results for each load of them. A wide state doubles it."""
+    """Rows merged for each load of a strip. A wide state doubles it, unless they are prefetched."""
+    row_prefetch_bytes: int = 256
+    """Rows that are read side by side may share a set of the cache, so each looks little ahead."""
     cached_bytes: int = 512 * KIB
     cached_rows: int = 64
     """So few rows of an array that fits the second-level cache are best read column by column."""

@@ -55,7 +55,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         self._vector = max(target.vector_bytes // max(*sizes, stage.reducer.lane_size), 1)
         """How many lanes fill a vector."""
         is_wide = stage.reducer.state_size >= self._tuning.wide_state_bytes
-        self._rows_per_visit = self._tuning.rows_per_visit * (2 if is_wide else 1)
+        self._few_rows = self._tuning.rows_per_visit * (2 if is_wide else 1)
         self._loads_together = self._tuning.loads_together // (4 if is_wide else 1)
 
     def configs(self) -> list[ReduceConfig]:
@@ -77,7 +77,7 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         size = stage.results * stage.length * self._element_size
         if self._is_row_major():
             preferred = ["short_rows", "long_rows", "subgroups"]
-        elif stage.length <= self._rows_per_visit:
+        elif stage.length <= self._few_rows:
             preferred = ["columns"]
         elif size <= self._tuning.cached_bytes and stage.length <= self._tuning.cached_rows:
             preferred = ["channels", "columns"]
@@ -123,6 +123,9 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         common = reducer, tuple(sources[:inputs]), tuple(sources[inputs:]), results, tile
         accesses = *sources, *results
         alignment = Alignment.of(self._target, accesses, tile, self._vector, lanes.extent)
+        is_far = stage.results * stage.length * self._element_size > tuning.cached_bytes
+        ahead = max(tuning.row_prefetch_bytes, tile * sources[0].format.size)
+        ahead *= is_far and alignment != Alignment()
         match variant:
             case "long_rows":
                 return LongRows(*common, self._target.tuning.prefetch_distance * config.prefetches)
@@ -133,14 +136,14 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             case "subgroups":
                 return Subgroups(*common, tuning.loads_in_flight)
             case "columns":
-                return Columns(*common, alignment)
+                return Columns(*common, alignment, ahead * (stage.length <= self._few_rows))
             case "column_strips":
                 size = sum(each.size for each in reducer.packed_formats)
                 is_wide = size >= tuning.wide_state_bytes
                 strip = (tuning.wide_strip_bytes if is_wide else tuning.strip_bytes) // size
                 whole_tiles = max(strip // tile, 1) * tile
-                visit = self._rows_per_visit, config.prefetches
-                return ColumnStrips(*common, alignment, whole_tiles, *visit)
+                visit = tuning.rows_per_visit if ahead else self._few_rows, config.prefetches
+                return ColumnStrips(*common, alignment, ahead, whole_tiles, *visit)
 
     def _launch(self, config: ReduceConfig, stage: Stage) -> Launch:
         kernel = self.kernel(config, stage)

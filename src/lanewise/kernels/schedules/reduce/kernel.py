@@ -375,6 +375,20 @@ class AcrossResults(ReduceKernel):
     """
 
     alignment: Alignment
+    prefetch_distance: int
+    """How far ahead in each row to prefetch, if at all. The processor would look down a column."""
+
+    def read(
+        self,
+        reducer: Reducer[Any],
+        arguments: Arguments,
+        at: Pointers,
+        lanes: Loop[Lanes],
+        width: int,
+    ) -> Any:
+        if self.prefetch_distance:
+            self.inputs[0].prefetch(at[0], width, self.prefetch_distance)
+        return super().read(reducer, arguments, at, lanes, width)
 
     def runs(
         self, grid: Grid, arguments: Arguments
