@@ -192,8 +192,8 @@ class BlockTuning(NamedTuple):
     """How many vectors of 32-bit lanes a tile has on a CPU."""
     short_block: int = 256
     """Blocks up to this long are measured several at a time, by unrolled loads."""
-    group_bytes: int = 512 * KIB
-    """The most that the blocks which are measured at one time may hold."""
+    group_bytes: int = 256 * KIB
+    """The most that is measured at one time. The next strip joins it in the second-level cache."""
     strip_bytes: int = 4 * KIB
     """About this much is measured before it is converted. Two strips fit the first-level cache."""
     strip_row_bytes: int = 2 * KIB

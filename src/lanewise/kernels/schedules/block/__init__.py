@@ -118,6 +118,7 @@ class BlockSchedule(Schedule[BlockConfig]):
             group=config.group,
             block=block,
             prefetch=0 if target.is_device else self._tuning.prefetch_bytes,
+            is_tall=config.variant == "one_pass" and self._rows > 1,
         )
         measurer = self._measurer if config.variant == "one_pass" else None
         return BlockKernel(self._coder, measurer, self._accesses, self._shared_accesses, tiling)

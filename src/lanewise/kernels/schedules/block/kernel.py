@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol
 
 from lanewise.formats import Format
 from lanewise.kernels.access import Access
-from lanewise.kernels.launch import CACHE_LINE, N, P, advanced
+from lanewise.kernels.launch import N, P, advanced
 from lanewise.kernels.reducer import Accumulator, Elements, map_state
 from lanewise.kernels.schedules.block.axes import DESTINATION, PER_BLOCK, SOURCE, BlockAxis
 from lanewise.lang import (
@@ -113,10 +113,12 @@ class BlockKernel:
             last = last._replace(block=constant(self.tiling.block, I64))
         pairs = zip(self.shared, arguments.shared, strict=True)
         shared = tuple(access.load(at, constant(0, I64), 1) for access, at in pairs)
-        ahead = constant(self.tiling.prefetch, I64)
+        ahead = [constant(self.tiling.prefetch, I64)] * 2
         if self.measurer is not None:
             # Memory delivers the next strip while this one is converted.
-            ahead = arguments.strip * last.block * self.accesses[SOURCE].format.size
+            ahead[SOURCE] = arguments.strip * last.block * self.accesses[SOURCE].format.size
+        if self.tiling.is_tall:
+            ahead[DESTINATION] = outer[-1].strides[DESTINATION]
 
         def row_at(index: Sequence[Lanes], block: Sequence[Lanes]) -> BlockRow:
             pointers = []
@@ -268,6 +270,8 @@ class Tiling:
     """The length of the blocks in a group, which is a power of two."""
     prefetch: int = 0
     """How many bytes ahead the destination is prefetched. With 0, nothing is prefetched."""
+    is_tall: bool = False
+    """Whether a strip has several rows, and so outgrows the first-level cache."""
 
     @property
     def span(self) -> int:
@@ -289,8 +293,8 @@ class BlockRow:
     pointers: Sequence[Pointer]
     """Where the row starts in each array."""
     shared: tuple[Lanes, ...]
-    ahead: Lanes
-    """How many bytes ahead the source is prefetched."""
+    ahead: Sequence[Lanes]
+    """How many bytes ahead the source and the destination are prefetched."""
 
     @property
     def _is_packed(self) -> bool:
@@ -378,26 +382,25 @@ class BlockRow:
         coder = self.coder
         if coder.unpacks:
             source = _unpacked(self._load(SOURCE, position >> 1, width // 2))
-            self._prefetch(SOURCE, position >> 1, width // 2, self.ahead)
+            self._prefetch(SOURCE, position >> 1, width // 2)
         else:
             source = self._load(SOURCE, position, width)
-            self._prefetch(SOURCE, position, width, self.ahead)
+            self._prefetch(SOURCE, position, width)
         result = coder.convert(source, factors)
         if coder.packs:
             position, result = position >> 1, packed(result)
-        self._prefetch(DESTINATION, position, result.width, self.tiling.prefetch)
+        self._prefetch(DESTINATION, position, result.width)
         self.store(DESTINATION, position, result)
 
     def _factors(self, first: Lanes, count: int) -> Any:
         arrays = range(PER_BLOCK, len(self.accesses))
         return self.coder.factors(tuple(self._load(n, first, count) for n in arrays), self.shared)
 
-    def _prefetch(self, array: int, entry: Lanes, count: int, ahead: Lanes | int) -> None:
-        access = self.accesses[array]
-        if self.tiling.prefetch and access.step == 1:
-            place = self._place(array, entry) + ahead
-            for offset in range(0, count * access.format.size, CACHE_LINE):
-                (place + offset).prefetch()
+    def _prefetch(self, array: int, entry: Lanes, count: int) -> None:
+        if self.tiling.prefetch:
+            level = 2 if self.tiling.is_tall and array == SOURCE else 1
+            place = self._place(array, entry)
+            self.accesses[array].prefetch(place, count, self.ahead[array], level)
 
     def _load(self, array: int, entry: Lanes, width: int) -> Lanes:
         return self.accesses[array].load(self._place(array, entry), self.axis.strides[array], width)
