@@ -339,7 +339,11 @@ class MapKernel:
     def _unroll_period(self, number: int, arguments: MapArguments[Lanes, Pointer]) -> Pointer:
         """Copies one period and one tile more, so that a tile can be read from any phase."""
         format, period = self.inputs[number].format, arguments.period
-        buffer, type = stack_buffer((MAX_PERIOD + self.tile) * format.size), storage_type(format)
+        buffer = stack_buffer((MAX_PERIOD + self.tile) * format.size + CACHE_LINE)
+        # The copy starts as far into a line as the array that the tiles are aligned in.
+        lead, type = self.aligned_array, storage_type(format)
+        excess = self.accesses[lead].misalignment(arguments.pointers[lead], self.tile)
+        buffer += excess * format.size % CACHE_LINE
         first, stride = arguments.pointers[number], arguments.strides[number][-1]
         in_tiles = where(stride == format.size, period - period % self.tile, 0)
         for offset in loop(0, in_tiles * format.size, self.tile * format.size):
