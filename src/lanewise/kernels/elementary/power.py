@@ -14,6 +14,7 @@ from lanewise.kernels.elementary.arithmetic import (
     Pair,
     any_outside,
     entry,
+    exact_product,
     exact_sum,
     float_bits,
     is_outside,
@@ -106,8 +107,8 @@ def _by_multiplying(x: Lanes, n: Lanes) -> tuple[Lanes, Lanes]:
         if x.type == F32:
             high.value *= wide
         else:
-            product = Pair(high.value, low.value).times_float(x)
-            high.value, low.value = product.high, product.low
+            product = exact_product(high.value, x)
+            high.value, low.value = product.high, product.low + low.value * x
     with when(n < 0):
         one, divisor = Pair.of(constant(1, F64)), Pair(high.value, low.value)
         inverse = Pair.of(1 / divisor.high) if x.type == F32 else one.over(divisor)
