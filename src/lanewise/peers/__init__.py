@@ -26,11 +26,7 @@ PEERS: dict[str, tuple[str, ...]] = {
 }
 
 # These run nothing but fused functions, so they take part only in those rows of the benchmark.
-FUSION_PEERS: dict[str, tuple[str, ...]] = {
-    "unfused": (),
-    "numba": ("numba",),
-    "numexpr": ("numexpr",),
-}
+FUSION_PEERS = ("unfused", "numba", "numexpr")
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,7 @@ class Choice:
             if self.impl is None or self.impl == "unfused":
                 return _load("own:Unfused" if self.impl else "own:Lanewise", self)
             if self.impl in PEERS or self.impl in FUSION_PEERS:
-                return _load(f"libraries.{self.impl.replace('-', '_')}:load", self)
+                return _load("library:adapter", self)
         except ModuleNotFoundError as error:
             command = install_command(PEERS.get(self.impl or "", [str(error.name)]))
             raise NotInstalled(f"{error.name} is not installed: {command}") from error

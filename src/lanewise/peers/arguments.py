@@ -16,7 +16,7 @@ import numpy as np
 from lanewise.formats import Format, format_of
 from lanewise.peers.base import Array, Call, NotCovered
 from lanewise.peers.library import Arguments, Peer, Ways, lacks, then, transposed
-from lanewise.reference import float_type
+from lanewise.reference import IS_VALID, float_type
 from lanewise.schemes import E8M0, GgufScheme, Quantized, Scheme, scheme_of
 
 
@@ -273,18 +273,8 @@ def walks(space: tuple[int, ...], call: Call) -> tuple[PoolAxis, ...]:
     return tuple(axes)
 
 
-# For each sampler, what must be finite and at least 0.
-_SIZES: dict[str, Callable[..., Sequence[Array]]] = {
-    "poisson": lambda rate: (rate, 2.0**62 - rate),
-    "binomial": lambda n, p: (n, p, 1 - p),
-    "normal": lambda mean, std: (),
-    "uniform": lambda low, high: (high - low,),
-    "gamma": lambda shape, scale: (shape, scale),
-}
-
-
 class DrawArguments(Arguments):
-    operators = tuple(_SIZES)
+    operators = tuple(IS_VALID)
 
     def __init__(self, call: Call) -> None:
         option, arrays = call.options.get, call.arrays
@@ -298,8 +288,8 @@ class DrawArguments(Arguments):
         # Any kind of seed becomes one that every library takes.
         self.seed = int(np.random.default_rng(option("seed")).integers(1, 2**63))
         with np.errstate(invalid="ignore"):
-            sizes = _SIZES[call.operator](*(x.astype(np.float64) for x in self.parameters))
-        self.is_invalid = not all((np.isfinite(x) & (x >= 0)).all() for x in sizes)
+            wide = (x.astype(np.float64) for x in self.parameters)
+            self.is_invalid = not IS_VALID[call.operator](*wide).all()
 
     @property
     def is_standard(self) -> bool:

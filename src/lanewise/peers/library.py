@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from lanewise.ops.registry import OPERATORS
+from lanewise.peers import Choice
 from lanewise.peers.base import Array, Call, Implementation, NotCovered, Prepared, Result
 
 Ways = Iterator[Prepared]
@@ -116,6 +118,14 @@ class Peer(Implementation):
             return way
         x = call.arrays[0]
         return way if x.flags.c_contiguous else replace(way, order=tuple(range(x.ndim)))
+
+
+def adapter(choice: Choice) -> Peer:
+    """An instance of the class that has the peer's name, in the module of that name."""
+    module = import_module(f"lanewise.peers.libraries.{str(choice.impl).replace('-', '_')}")
+    classes: list[Any] = [each for each in vars(module).values() if isinstance(each, type)]
+    peer: Peer = next(x for x in classes if vars(x).get("name") == choice.impl)(choice)
+    return peer
 
 
 def lacks(**wanted: object) -> None:

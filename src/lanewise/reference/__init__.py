@@ -22,6 +22,7 @@ from lanewise.reference.quantization import dequantize, quantize
 from lanewise.reference.rectifier import prelu
 from lanewise.reference.reduction import reduce_max, reduce_min, reduce_sum
 from lanewise.reference.sampling import (
+    IS_VALID,
     binomial,
     binomial_accepts,
     float_type,

@@ -5,7 +5,7 @@ Poisson and binomial counts are the quantiles of one uniform.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +76,20 @@ def binomial(n: object, p: object, **options: Any) -> Array:
 
 def binomial_accepts(result: Array, n: object, p: object, **options: Any) -> Array:
     return _CountDraw(BINOMIAL, [n, p], **options).accepts(result)
+
+
+def _is_size(x: Array) -> Array:
+    return np.asarray(np.isfinite(x) & (x >= 0))
+
+
+IS_VALID: dict[str, Callable[..., Array]] = {
+    "poisson": POISSON.is_valid,
+    "binomial": BINOMIAL.is_valid,
+    "normal": lambda mean, std: np.ones(np.broadcast_shapes(mean.shape, std.shape), bool),
+    "uniform": lambda low, high: _is_size(high - low),
+    "gamma": lambda shape, scale: _is_size(shape) & _is_size(scale),
+}
+"""For each sampler, where its parameters have a distribution."""
 
 
 TOLERANCE = {"float32": 2.0**-20, "float64": 2.0**-48}
@@ -212,5 +226,5 @@ def _log_uniform(bits: Array) -> Array:
 
 
 def _check_sizes(result: Array, name: str, values: Array) -> None:
-    if result.size and not (np.isfinite(values) & (values >= 0)).all():
+    if result.size and not _is_size(values).all():
         raise ValueError(f"{name} must be finite and at least 0")

@@ -106,6 +106,3 @@ def _settings(scheme: Scheme, shape: tuple[int, ...]) -> Any:
 def _multipliers(scales: Any, scheme: Scheme) -> Any:
     """Its functions take scales as numbers, so PyTorch reads the stored ones."""
     return (scales.view(torch.float8_e8m0fnu) if scheme.scale_dtype == E8M0 else scales).float()
-
-
-load = CompressedTensorsPeer

@@ -32,6 +32,3 @@ class CuPyPeer(NumPyPeer):
             )
             x, slope = self._wrap(prelu.x), self._wrap(prelu.slope)
             yield Prepared(partial(kernel, x, slope, cupy.empty_like(x)), self._collect)
-
-
-load = CuPyPeer

@@ -58,6 +58,3 @@ def _library_path() -> Path:
                 if (place / name).is_file():
                     return place / name
     raise NotInstalled("ggml is not installed: put llama.cpp's llama-quantize on the PATH")
-
-
-load = GgmlPeer

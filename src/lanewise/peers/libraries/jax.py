@@ -211,6 +211,3 @@ class JaxPeer(Peer):
                 return last
 
             yield Prepared(reusing, np.array)
-
-
-load = JaxPeer

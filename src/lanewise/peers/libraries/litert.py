@@ -175,6 +175,3 @@ def _reduced(
     )
     options = schema.ReducerOptionsT(keepdims)
     return model.add(builtin, shape, np.array(axes, np.int32), options=options)
-
-
-load = LiteRtPeer

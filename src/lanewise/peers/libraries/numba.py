@@ -138,6 +138,3 @@ def _prelu_pool(size: int, padding: int) -> Callable[..., Array]:
         return out
 
     return loops
-
-
-load = NumbaPeer

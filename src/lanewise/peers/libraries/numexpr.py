@@ -41,6 +41,3 @@ def _evaluating(expression: str, out: Array, **values: Any) -> Prepared:
     return Prepared(
         partial(numexpr.evaluate, expression, values, out=out, casting="unsafe"), np.asarray
     )
-
-
-load = NumExprPeer

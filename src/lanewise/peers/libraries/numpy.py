@@ -298,6 +298,3 @@ def _sum_type(pool: PoolArguments) -> type[np.floating[Any]]:
     is_narrow = pool.x.itemsize == 1 and pool.kind == "avg" and np.prod(pool.each("size")) < 2**15
     needs_float64 = pool.x.itemsize == 8 or (pool.is_integer_mean and not is_narrow)
     return np.float64 if needs_float64 else np.float32
-
-
-load = NumPyPeer

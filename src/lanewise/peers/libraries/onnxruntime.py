@@ -287,6 +287,3 @@ def _indices_within_plane(pool: PoolArguments, way: Prepared, returned: Any) -> 
         return result
     planes = np.arange(pool.x.shape[0] * pool.x.shape[1]) * np.prod(pool.each("extent"))
     return result[0], result[1] - planes.reshape(pool.x.shape[:2] + (1,) * len(pool.axes))
-
-
-load = OnnxRuntimePeer

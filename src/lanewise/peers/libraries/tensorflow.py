@@ -173,6 +173,3 @@ def _pooling(pool: PoolArguments, window: dict[str, Any]) -> Callable[[Any], Any
 
 def _root_mean_square(average: Callable[[Any], Any], x: Any) -> Any:
     return ops.Sqrt(x=average(ops.Square(x=x)))
-
-
-load = TensorFlowPeer

@@ -337,6 +337,3 @@ def _quantized(x: Any, zero_point: int = 0) -> Any:
 
 def _collect_stored(result: Any) -> Any:
     return _collect(result.int_repr() if getattr(result, "is_quantized", False) else result)
-
-
-load = PyTorchPeer

@@ -141,6 +141,3 @@ def _to_integers(
     elif zero_points is None:
         zero_points = torch.zeros_like(scales)
     return primitives.quantize_affine(x, block, scales, zero_points, *codes), scales, zero_points
-
-
-load = TorchaoPeer

@@ -80,7 +80,7 @@ class MeanRange:
 
     def draw(self, shape: Shape, random: Generator) -> Array:
         if self.logarithmic:
-            return np.exp(random.uniform(math.log(self.low), math.log(self.high), shape))
+            return _log_uniform(random, self.low, self.high, shape)
         return random.uniform(self.low, self.high, shape)
 
 
@@ -168,39 +168,31 @@ class PoissonBenchmark(SamplerBenchmark):
         return _typed(row, row.values.draw(shape, random))
 
 
-class _ByMeanBenchmark(SamplerBenchmark):
-    types: tuple[str, str]
+class ByMeanBenchmark(SamplerBenchmark):
+    """That of the binomial and gamma distributions."""
 
     def rows(self, device: str) -> Iterator[Row]:
+        types = ("float32", "int64") if self.operator == "binomial" else _FLOATS
         means = [MeanRange(low, 2 * low, name="mean") for low in (0.1, 1, 10, 1000, _MILLION)]
         means.append(MeanRange(0.1, _MILLION, logarithmic=True, name="mean"))
         size = LARGE if device == "cuda" else _MILLION
-        for dtype, mean in product(self.types, means):
-            is_quick = dtype == self.types[1] and mean.logarithmic
+        for dtype, mean in product(types, means):
+            is_quick = dtype == types[1] and mean.logarithmic
             yield Row(self.operator, dtype, (size,), values=mean, quick=is_quick)
         if device != "cuda":
             yield Row(self.operator, "float32", (CACHED,), values=means[2])
 
-
-class BinomialBenchmark(_ByMeanBenchmark):
-    types = "float32", "int64"
-
     def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
-        """p is from 0.2 to 1, or less where a mean is below 1."""
         mean = row.values.draw(shape, random)
+        if self.operator == "gamma":
+            return _typed(row, mean, 1)
+        # p is from 0.2 to 1, or less where a mean is below 1.
         (n,) = _typed(row, np.ceil(mean / random.uniform(0.2, 1, shape)))
         return n, (mean / n).astype(np.float64 if n.itemsize == 8 else np.float32)
 
 
-class GammaBenchmark(_ByMeanBenchmark):
-    types = _FLOATS
-
-    def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
-        return _typed(row, row.values.draw(shape, random), 1)
-
-
-class NormalBenchmark(SamplerBenchmark):
-    """A row with `samples` makes standard draws. The others have an array of parameters."""
+class ShiftedBenchmark(SamplerBenchmark):
+    """That of normal and uniform draws. They are standard ones in a row with `samples`."""
 
     def rows(self, device: str) -> Iterator[Row]:
         many = LARGE if device == "cuda" else _MILLION
@@ -213,15 +205,9 @@ class NormalBenchmark(SamplerBenchmark):
     def parameters(self, row: Row, shape: Shape, random: Generator) -> Sequence[Array]:
         if "samples" in row.options:
             return _typed(row, np.zeros(shape), 1)
-        return _typed(row, *self.varied(shape, random))
-
-    def varied(self, shape: Shape, random: Generator) -> tuple[Array, float]:
-        return random.uniform(0, 100, shape), 2.5
-
-
-class UniformBenchmark(NormalBenchmark):
-    def varied(self, shape: Shape, random: Generator) -> tuple[Array, float]:
-        return random.uniform(0, 50, shape), 100
+        if self.operator == "normal":
+            return _typed(row, random.uniform(0, 100, shape), 2.5)
+        return _typed(row, random.uniform(0, 50, shape), 100)
 
 
 def _typed(row: Row, *parameters: Any) -> list[Array]:
@@ -320,7 +306,7 @@ class SamplerDefinition(DeclaredDefinition):
             return OwnDraws(by_reference(call), call)
         given = np.broadcast_arrays(*map(widen, call.arrays))
         with np.errstate(invalid="ignore"):
-            is_invalid = ~LAWS[self.name].is_valid(*given)
+            is_invalid = ~reference.IS_VALID[self.name](*given)
         if is_invalid.any():
             pairs = zip(self.arguments, given, strict=True)
             found = " and ".join(f"{name} of {x[is_invalid][0]}" for name, x in pairs)
@@ -401,7 +387,7 @@ class PoissonDefinition(CountDefinition):
 
 
 class BinomialDefinition(CountDefinition):
-    timed = BinomialBenchmark
+    timed = ByMeanBenchmark
     types = (*SamplerDefinition.types, FORMATS["int32"], FORMATS["int64"])
     conventions = _counts_in("n's type", "torch", "jax")
     invalid = ((-1, 0.5), (9, 1.5), (9, -0.5), (9, np.nan), (np.nan, 0.5))
@@ -434,7 +420,7 @@ class BinomialDefinition(CountDefinition):
 
 
 class NormalDefinition(SamplerDefinition):
-    timed, draws = NormalBenchmark, 1 << 18
+    timed, draws = ShiftedBenchmark, 1 << 18
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:
         return sweep.rng.uniform(-50, 50, shape), sweep.rng.uniform(0.25, 2, shape)
@@ -451,7 +437,7 @@ class NormalDefinition(SamplerDefinition):
 
 
 class UniformDefinition(SamplerDefinition):
-    timed = UniformBenchmark
+    timed = ShiftedBenchmark
     invalid = ((2, 1), (0, np.inf), (np.nan, 1))
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:
@@ -465,7 +451,7 @@ class UniformDefinition(SamplerDefinition):
 
 
 class GammaDefinition(SamplerDefinition):
-    timed = GammaBenchmark
+    timed = ByMeanBenchmark
     invalid = ((-1, 1), (1, -1), (np.nan, 1))
 
     def spread(self, sweep: Sweep, shape: values.Shape) -> Parameters:

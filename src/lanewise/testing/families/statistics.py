@@ -35,7 +35,6 @@ class Law(NamedTuple):
 
     name: str
     parameters: tuple[str, ...]
-    is_valid: Callable[..., Any]
     moments: Callable[..., Pair]
     """The mean and the variance."""
     tail: Callable[..., Array]
@@ -93,15 +92,10 @@ def _uniform_tail(x: Array, upper: Array, low: Array, high: Array) -> Array:
     )
 
 
-def _is_size(x: Array) -> Any:
-    return np.isfinite(x) & (x >= 0)
-
-
 LAWS = {
     "poisson": Law(
         "Poisson",
         ("rate",),
-        reference.POISSON.is_valid,
         lambda rate: (rate, rate),
         reference.POISSON.tail,
         _counts_rounded_to,
@@ -111,7 +105,6 @@ LAWS = {
     "binomial": Law(
         "binomial",
         ("n", "p"),
-        reference.BINOMIAL.is_valid,
         lambda n, p: (n * p, n * p * (1 - p)),
         reference.BINOMIAL.tail,
         _counts_rounded_to,
@@ -121,7 +114,6 @@ LAWS = {
     "normal": Law(
         "normal",
         ("mean", "std"),
-        lambda mean, std: np.ones(np.broadcast_shapes(mean.shape, std.shape), bool),
         lambda mean, std: (mean, std * std),
         lambda x, upper, mean, std: special.ndtr(np.where(upper, -1, 1) * _standard(x, mean, std)),
         _within_rounding,
@@ -130,7 +122,6 @@ LAWS = {
     "uniform": Law(
         "uniform",
         ("low", "high"),
-        lambda low, high: _is_size(high - low),
         lambda low, high: ((low + high) / 2, (high - low) ** 2 / 12),
         _uniform_tail,
         _within_rounding,
@@ -139,7 +130,6 @@ LAWS = {
     "gamma": Law(
         "gamma",
         ("shape", "scale"),
-        lambda shape, scale: _is_size(shape) & _is_size(scale),
         lambda shape, scale: (shape * scale, shape * scale * scale),
         lambda x, upper, shape, scale: reference.gamma_tail(
             _standard(x, 0 * x, scale), upper, shape
