@@ -191,3 +191,18 @@ def test_bench_times_a_function(capsys):
         main(["bench", "max_pool", "--impl", f"{KERNELS}:pool3x3", *arguments.split()])
     assert stop.value.code == 0
     assert "max_pool/float32/1x2x9x9" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reference", "status", "words"),
+    [("os._exit(0)", 2, "exited with status 0"), ("abs(x)", 0, "OK"), ("x", 1, "FAILED")],
+)
+def test_a_reference_cannot_choose_the_status(tmp_path, reference, status, words):
+    (tmp_path / "k.py").write_text(
+        "import os\nfrom lanewise.testing import Operator\n"
+        f"OP = Operator('op', lambda x: {reference})"
+    )
+    line = "-m lanewise check k.py:OP --impl numpy:abs --only reuse --waive sizes"
+    ran = subprocess.run([sys.executable, *line.split()], cwd=tmp_path, capture_output=True)
+    assert (ran.returncode, words.encode() in ran.stdout + ran.stderr) == (status, True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import signal
+import subprocess
 import sys
 import traceback
 from collections import Counter
@@ -13,6 +15,7 @@ from typer.core import TyperCommand
 
 import lanewise
 from lanewise.outputs.text import printable, tolerant_streams
+from lanewise.system.processes import describe_exit
 
 # Each is listed with these words, so that the list imports none of them.
 COMMANDS = {
@@ -25,6 +28,9 @@ COMMANDS = {
 }
 # The status of these says whether their files were written, whatever became of the report.
 _WRITERS = ("convert", "export")
+
+# A supervised command adds this to its status, to show that it came to its end.
+_FINISHED = 100
 
 
 class _StrictCommand(TyperCommand):
@@ -57,7 +63,36 @@ def _overview(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is not None:
+        raise SystemExit(_status(arguments))
+    arguments = sys.argv[1:]
+    names_code = any(":" in word or word.endswith(".py") for word in arguments)
+    raise SystemExit(
+        (_supervised if arguments[:1] == ["check"] and names_code else _status)(arguments)
+    )
+
+
+def _supervised(arguments: list[str]) -> int:
+    """Runs a command in a new process, so that a user's reference cannot end it with status 0."""
+    program = (
+        f"import sys; sys.path[:] = {sys.path!a}; from lanewise.cli import _status; "
+        f"sys.exit({_FINISHED} + _status(sys.argv[1:]))"
+    )
+    # An exception makes `call` kill the child, which the signal's usual action would leave running.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        status = subprocess.call([sys.executable, "-c", program, *arguments], close_fds=False)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    if _FINISHED <= status < 256:
+        return status - _FINISHED
+    typer.echo(
+        f"lanewise: the process that ran your code {describe_exit(status)} before the end", err=True
+    )
+    return 2
+
+
+def _status(arguments: list[str]) -> int:
     with tolerant_streams() as failures:
         status = _run(arguments)
         if sys.stdout:
@@ -66,7 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
             typer.echo(f"lanewise: the report could not be printed: {failures[0]}", err=True)
             if status == 0 and not any(name in _WRITERS for name in arguments[:1]):
                 status = 2
-    raise SystemExit(status)
+    return status
 
 
 def _command(name: str) -> Any:
