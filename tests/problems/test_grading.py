@@ -233,6 +233,17 @@ def test_a_folder_is_graded_to_the_end_into_a_new_file():
     assert (book["status"], len(book["results"])) == (2, 2)
 
 
+def test_a_problem_that_ends_its_process_does_not_stop_the_folder():
+    problem("import os; os._exit(0)", name="problems/1.py")
+    problem("return x.relu()", name="problems/2.py")
+    for name in "12":
+        answer("return x.relu()", name=f"answers/{name}.py")
+    assert run(HERE / "problems", "--impl", HERE / "answers", "--json", HERE / "all.json") == 2
+    first, second = json.loads((HERE / "all.json").read_text())["results"]
+    assert (first["status"], second["status"]) == (2, 0)
+    assert "exited with status 0" in first["reason"]
+
+
 def test_a_resumed_folder_sees_a_change_in_what_an_answer_loads():
     problem("return x.relu()", name="problems/1_a.py")
     helper = HERE / "answers" / "floor.h"
@@ -253,15 +264,15 @@ def test_a_folder_is_resumed_after_an_interruption(monkeypatch, capsys):
     answer("return x.relu()", name="answers/1_a.py")
     answer("return x.abs()", name="answers/level_1_problem_2_sample_0_kernel.py")
     answer("return (", name="answers/10_c.py")
-    graded, grade = [], folder.grade
+    graded, grade = [], folder._result
 
-    def interrupted(path, *rest):
+    def interrupted(sandbox, path, answer):
         graded.append(path.stem)
         if len(graded) == 2:
             raise KeyboardInterrupt
-        return grade(path, *rest)
+        return grade(sandbox, path, answer)
 
-    monkeypatch.setattr(folder, "grade", interrupted)
+    monkeypatch.setattr(folder, "_result", interrupted)
     call = HERE / "problems", "--impl", HERE / "answers", "--json", HERE / "all.json"
     assert run(*call) != 0
     assert json.loads((HERE / "all.json").read_text())["status"] is None

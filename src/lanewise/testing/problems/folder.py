@@ -7,19 +7,22 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import lanewise
-from lanewise.testing.problems.grading import Grade, Grading, grade, worst_status
+from lanewise.testing.problems.grading import Grading, grade, worst_status
 from lanewise.testing.reports.report import printable
+from lanewise.testing.running.sandbox import Died, Sandbox
 from lanewise.testing.running.trial import describe
 from lanewise.testing.session import Progress
 
 _FORMAT, _FORMAT_VERSION = "lanewise-grades", 1
 _KERNELBENCH_NAME = re.compile(r"level_(\d+)_problem_(\d+)_sample_\d+_kernel")
 _MOST_REASON = 100
+_SECONDS_FOR_A_PROBLEM = 24 * 3600.0
 _CODE_SUFFIXES = ".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".so", ".dll"
 
 
@@ -90,33 +93,38 @@ def grade_folder(
     named = _files_by_name(problems, answers)
     digests = [_digest(_with_named_files(pair, named), grading) for pair in pairs]
     results = {digest: kept[digest] for digest in digests if digest in kept}
-    for done, ((problem, answer), digest) in enumerate(zip(pairs, digests, strict=True)):
-        if digest not in results:
-
-            def within(what: str, share: float, done: int = done) -> None:
-                progress(what, (done + share) / len(pairs))
-
-            results[digest] = {"digest": digest, **_result(problem, answer, grading, within)}
-            book.results = [results[each] for each in digests if each in results]
-            save(book)
+    with closing(Sandbox(grading)) as sandbox:
+        for done, ((problem, answer), digest) in enumerate(zip(pairs, digests, strict=True)):
+            if digest not in results:
+                progress(f"{problem.stem} {answer.stem}", done / len(pairs))
+                results[digest] = {"digest": digest, **_result(sandbox, problem, answer)}
+                book.results = [results[each] for each in digests if each in results]
+                save(book)
     book = replace(book, results=[results[each] for each in digests], is_complete=True)
     save(book)
     return book
 
 
-def _result(problem: Path, answer: Path, grading: Grading, progress: Progress) -> dict[str, Any]:
+def _result(sandbox: Sandbox, problem: Path, answer: Path) -> dict[str, Any]:
+    """Whatever one problem does, even to its process, the others are still graded."""
     try:
-        report = grade(problem, [str(answer)], grading, progress)
-    except Exception as error:  # Whatever one problem does, the others are still graded.
-        unjudged = Grade(
-            answer=str(answer),
-            status=2,
-            stated_shape="could not be judged",
-            other_shapes="could not be judged",
-            reason=str(error) if isinstance(error, ValueError) else describe(error),
-        )
-        return {"problem": str(problem), **unjudged, "report": None}
-    return {"problem": str(problem), **report.grades[0], "report": json.loads(report.to_json())}
+        result = sandbox.run(_SECONDS_FOR_A_PROBLEM, _graded, problem, answer)
+    except Died as error:
+        result = _unjudged(answer, f"the process that ran the problem {error}")
+    return {"problem": str(problem), **result}
+
+
+def _graded(grading: Grading, problem: Path, answer: Path) -> dict[str, Any]:
+    try:
+        report = grade(problem, [str(answer)], grading)
+    except Exception as error:
+        return _unjudged(answer, str(error) if isinstance(error, ValueError) else describe(error))
+    return {**report.grades[0], "report": json.loads(report.to_json())}
+
+
+def _unjudged(answer: Path, reason: str) -> dict[str, Any]:
+    marks = dict.fromkeys(("stated_shape", "other_shapes"), "could not be judged")
+    return {"answer": str(answer), "status": 2, **marks, "reason": reason, "report": None}
 
 
 def _files_by_name(*folders: Path) -> dict[str, list[Path]]:

@@ -58,6 +58,10 @@ class Grading:
         if importlib.util.find_spec("torch") is None:
             raise NotInstalled("a problem needs PyTorch: pip install torch")
 
+    def load(self) -> Grading:
+        """A sandbox needs nothing else to grade with."""
+        return self
+
     @property
     def arguments(self) -> list[str]:
         """The same, as options of `lanewise check`."""
