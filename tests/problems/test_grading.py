@@ -86,6 +86,49 @@ def test_an_answer_with_its_own_names_and_formulas_is_right():
 
 
 @pytest.mark.parametrize(
+    ("init", "forward"),
+    [
+        (
+            f"{NORMED}; self.w = self.linear.weight.T.clone(); self.g = [self.norm.weight * 1]",
+            "2 * (F.layer_norm(x, x.shape[1:], *self.g, self.norm.bias) @ self.w "
+            "+ self.linear.bias)",
+        ),
+        (
+            f"{NORMED}; self.linear.weight.data *= 2; self.linear.bias.data = self.linear.bias * 2",
+            "self.linear(self.norm(x))",
+        ),
+        (
+            f"{NORMED}; self.b = self.linear.bias.tolist()",
+            "2 * F.linear(self.norm(x), self.linear.weight, torch.tensor(self.b))",
+        ),
+        (  # Its random numbers come in another order, so only the names tell its weights.
+            f"torch.rand(3); {NORMED}; self.w = self.linear.weight * 2",
+            "F.linear(self.norm(x), self.w, self.linear.bias * 2)",
+        ),
+    ],
+)
+def test_an_answer_may_work_on_its_weights_when_it_is_built(init, forward):
+    reference = problem("return self.linear(self.norm(x)) * 2", NORMED)
+    report = check_problem(reference, answer(f"return {forward}", init))
+    assert marks(report) == (0, "right", "right")
+    assert report.rows[0].checks["weights"] == {"pass": 3}
+
+
+def test_a_copy_of_the_weights_from_the_first_call_is_stale():
+    forward = "w = self.kept.setdefault(0, self.linear.weight * 1); return x @ w.T"
+    reference = problem("return x @ self.linear.weight.T", NORMED)
+    report = check_problem(reference, answer(forward, f"{NORMED}; self.kept = {{}}"))
+    assert "keeps using its first weights" in report.grades[0]["reason"]
+
+
+def test_a_model_with_weights_is_still_asked_twice_at_one_address():
+    forward = "return self.seen.setdefault(x.data_ptr(), self.linear(x)).clone()"
+    reference = problem("return self.linear(x)", NORMED)
+    report = check_problem(reference, answer(forward, f"{NORMED}; self.seen = {{}}"))
+    assert "stale" in [each.kind for each in report.rows[0].findings]
+
+
+@pytest.mark.parametrize(
     ("right", "wrong", "init", "cause"),
     [
         ("x.relu()", "x.clone()", "", "leaves out `relu`"),

@@ -124,6 +124,8 @@ class Case:
     """Its features that a kernel need not offer. Any error is taken to decline the last of them."""
     is_repeated: bool = False
     """Whether it is run as the cases of `reuse` are, whatever its own check."""
+    weights: int = 0
+    """How many of its last arrays are a model's weights, which `reuse` leaves as they are."""
 
     @property
     def is_plain(self) -> bool:

@@ -136,7 +136,7 @@ class ProblemDefinition(Definition):
             except ValueError:
                 continue
             else:
-                yield Case(check, call)
+                yield Case(check, call, weights=len(weights))
             return
 
     def expect(self, call: Call, audience: Audience) -> Expected:

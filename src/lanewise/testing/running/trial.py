@@ -121,8 +121,8 @@ def _run(
     try:
         if placement.reused:
             # The first call gets other data, which is still in the operator's domain.
-            for buffer, array in zip(sources, case.call.arrays, strict=True):
-                buffer.array[...] = array.flat[0]
+            for number, (buffer, array) in enumerate(zip(sources, case.call.arrays, strict=True)):
+                buffer.array[...] = array.flat[0] if number < len(sources) - case.weights else array
             with suppress(Exception):  # it is the second call that is judged
                 earlier = implementation(call)
             for buffer in outs:
