@@ -164,3 +164,28 @@ def test_what_has_no_rule_is_named(function, words):
     with pytest.raises(NoRule, match=words):
         bound.bounds(function, [draw(4, 4)], Precision())
     assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e-3, 1, 3e4])
+@pytest.mark.parametrize(
+    ("function", "formula"),
+    [
+        (F.softsign, lambda x: x.sign() * (1 - 1 / (1 + x.abs()))),
+        (lambda x: x / (1 + torch.abs(x)), lambda x: x.sign() - x.sign() / (1 + x.abs())),
+        (F.hardtanh, lambda x: ((x + 1).abs() - (x - 1).abs()) / 2),
+        (F.hardtanh, lambda x: (x + 1).relu() - (x - 1).relu() - 1),
+        (F.relu6, lambda x: (x.abs() - (x - 6).abs() + 6) / 2),
+        (lambda x: x.clamp(max=0.3), lambda x: x - (x - 0.3).relu()),
+        (F.leaky_relu, lambda x: 0.505 * x + 0.495 * x.abs()),
+    ],
+)
+def test_a_usual_formula_that_cancels_passes_and_a_greater_error_does_not(function, formula, scale):
+    x = draw(64, 1024) * scale
+    assert passes(function, [x], formula(x))
+    assert not passes(function, [x], formula(x) + 1e-5 * max(scale, 1))
+
+
+def test_other_quotients_and_far_limits_get_no_such_allowance():
+    x = draw(8, 64) * 1e-6
+    for function in (lambda x: x / (1 + x.exp()), lambda x: x.clamp(max=1e9), torch.relu):
+        assert not passes(function, [x], function(x) * 1.0001)

@@ -134,23 +134,23 @@ class Numerics:
         self.tf32 = precision.tf32
         self.repeats = repeats
         self._deviation = deviation
-        self._depth = 0
+        self.is_inside = False
 
     def deviation(self, x: Any) -> Tensor | None:
         return self._deviation(x) if isinstance(x, Tensor) else None
 
     @contextmanager
     def inside_an_operator(self) -> Iterator[None]:
-        self._depth += 1
+        before, self.is_inside = self.is_inside, True
         try:
             yield
         finally:
-            self._depth -= 1
+            self.is_inside = before
 
     @property
     def greatest(self) -> float:
         """Within one operator, such as a variance, float16's range is no excuse."""
-        return float(torch.finfo(torch.float32 if self._depth else self.storage).max)
+        return float(torch.finfo(torch.float32 if self.is_inside else self.storage).max)
 
     def stored(self, y: Tensor, *deviations: Tensor | None) -> Tensor:
         """The deviation of `y` once it has these independent errors and is rounded."""
@@ -251,7 +251,30 @@ def _selection(numerics: Numerics, step: TorchStep) -> Outcome:
         if error is not None and step.name in ("lt", "le", "gt", "ge", "eq", "ne", "threshold"):
             jump = _passed_on(step.widened(), y, "self", error.expand(y.shape))
             deviation = _combined(deviation, jump)
-    return y, [deviation]
+    return y, [_combined(deviation, _of_cancelling_formula(numerics, step, y))]
+
+
+def _of_cancelling_formula(numerics: Numerics, step: TorchStep, y: Tensor) -> Tensor | None:
+    """The error of a usual formula without branches, whose terms are larger than its result."""
+    x, other = step.first, step["other"]
+    if numerics.is_inside or not (y.is_floating_point() and isinstance(x, Tensor)):
+        return None
+    size: Any = None
+    if step.name in ("hardtanh", "clamp", "clamp_min", "clamp_max"):
+        # (|x - low| - |x - high| + low + high) / 2. A far limit is a guard, and gets a comparison.
+        limits = [step[name] for name in ("min", "max", "min_val", "max_val")]
+        near = [
+            abs(each) for each in limits if isinstance(each, int | float) and 0 < abs(each) <= 256
+        ]
+        size = x.abs() + max(near) if near else None
+    elif step.name in ("leaky_relu", "_prelu_kernel"):
+        size = x.abs()  # ((1 + slope)·x + (1 - slope)·|x|) / 2
+    elif step.name == "div" and isinstance(other, Tensor) and other.shape == x.shape:
+        # x / (c + |x|), as in softsign, is ±(1 - c / (c + |x|)).
+        gap = other - x.abs()
+        is_constant = gap.numel() > 1 and gap.min() > 0 and gap.max() <= gap.min() * (1 + 1e-6)
+        size = torch.ones_like(y) if is_constant else None
+    return None if size is None else size.nan_to_num(0.0, 0.0) * (UNIFORM * SINGLE)
 
 
 @_rule("add sub rsub")
@@ -289,7 +312,8 @@ def _algebraic(numerics: Numerics, step: TorchStep) -> Outcome:
     if deviation is not None and (doubt := numerics.deviation(divisor)) is not None:
         deviation = deviation.masked_fill(SIGMAS * doubt > divisor.abs(), torch.inf)
     # A GPU's fast division and roots are good to 2 ulp.
-    return y, [numerics.stored(y, deviation, y.abs() * SINGLE)]
+    own = y.abs() * SINGLE, _of_cancelling_formula(numerics, step, y)
+    return y, [numerics.stored(y, deviation, *own)]
 
 
 # The absolute error of each function's usual formulas, in units of float32's roundoff: sigmoid as
