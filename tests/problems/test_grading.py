@@ -156,6 +156,31 @@ def test_a_wrong_answer_is_caught_with_its_cause(right, wrong, init, cause):
 
 
 @pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("x / (MEAN + 1e-5).sqrt()", "x / (MEAN.sqrt() + 1e-5)", "`sqrt` before `add`"),
+        (
+            "(self.linear(x) * 2).sigmoid()",
+            "(2 * x.float() @ self.linear.weight.T.float() + self.linear.bias).sigmoid().to(x)",
+            "adds the bias of `linear` after `mul`",
+        ),
+        (
+            "(lambda y: y * y.sigmoid())(self.linear(x)).logsumexp(1)",
+            "F.silu(x @ self.linear.weight.T).logsumexp(1)",
+            "bias`",
+        ),
+    ],
+)
+def test_in_16_bits_a_mistake_that_merely_fits_the_bound_is_not_named(right, wrong, cause):
+    right, wrong = (x.replace("MEAN", "(x * x).mean(1, True)") for x in (right, wrong))
+    init = "self.linear = nn.Linear(n, n)"
+    files = problem(f"return {right}", init, batch=16, n=128), answer(f"return {wrong}", init)
+    report = check_problem(*files, dtype="bfloat16")
+    assert report.status == 1
+    assert all(cause in each.cause for each in report.rows[0].findings)
+
+
+@pytest.mark.parametrize(
     ("forward", "kind"),
     [
         ("return x.mul_(2)", "changed input"),

@@ -222,6 +222,8 @@ class Definition(ABC):
     """What counts as right, in a few words, where the documentation's rules do not say."""
     is_shrunk: bool = True
     """Whether a failing case is cut down and made plainer before it is reported."""
+    most_witness_elements: int = 1 << 12
+    """The largest passing case that is kept, to refute a model of a mistake."""
     unjudged: str | None = None
     """Why no implementation can pass, if drawing the cases has shown that."""
     library_defaults: Mapping[str, Mapping[str, Any]] = {}

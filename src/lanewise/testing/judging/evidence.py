@@ -15,7 +15,6 @@ from lanewise.testing.definition.models import FLUSHES, predict, spares_subnorma
 from lanewise.testing.judging.faults import Fault, Standard, reproduces, waiver_for
 
 _MOST_EVIDENCE = 24
-_MOST_WITNESS_ELEMENTS = 1 << 12
 _MOST_LATE_ELEMENTS = 1 << 16
 
 _MEMORY_CHECKS = ("strides", "in-place", "reuse")
@@ -47,7 +46,7 @@ class Evidence:
     def add_pass(self, case: Case, expected: Expected, outputs: Outputs) -> None:
         """Keeps a small case as a witness that may refute a model."""
         self._add_lengths(case, has_failed=False)
-        if case.size > _MOST_WITNESS_ELEMENTS:
+        if case.size > self._standard.definition.most_witness_elements:
             return
         self._right_outputs[settings_of(case), case.check] = case, outputs
         # This witness stands for the outputs by its expected arrays, which a sampler's are not.
@@ -144,7 +143,7 @@ class Evidence:
     def _is_refuted(self, model: Model, failed: Case) -> bool:
         """Whether a model for a fault on special values would have failed on ordinary ones."""
         if model.everywhere:
-            return any(self._contradictions(model, settings_of(failed)))
+            return any(self._contradictions(model, failed))
         witness = self._passed.get(settings_of(failed))
         if model.partial or witness is None or failed.is_plain or failed.check in _MEMORY_CHECKS:
             return False
@@ -152,14 +151,14 @@ class Evidence:
         prediction = predict(model, case.call, expected.arrays)
         return prediction is not None and bool(prediction.missed(expected.arrays).any())
 
-    def _contradictions(self, model: Model, settings: str) -> Iterator[bool]:
+    def _contradictions(self, model: Model, failed: Case) -> Iterator[bool]:
         """For each case that was kept, whether the model misses an output that was right."""
         nowhere: Mask = np.zeros((), bool)
         seen = [(case, outputs, nowhere) for case, outputs in self._right_outputs.values()]
         for faults in self._groups.values():
             seen += [(f.case, f.outputs, f.wrong) for f in faults[:2] if f.wrong is not None]
         for case, outputs, wrong in seen:
-            if outputs and settings_of(case) == settings:
+            if outputs and case.call.signature == failed.call.signature:
                 prediction = predict(model, case.call, outputs)
                 yield prediction is not None and bool((prediction.missed(outputs) & ~wrong).any())
 

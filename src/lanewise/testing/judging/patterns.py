@@ -170,8 +170,11 @@ def _moved(failures: Failures) -> str | None:
 
 
 def _is_match(failure: Failure, want: Array, got: Array) -> bool:
-    is_whole = 2 * want.size >= failure.want.size
-    return is_whole and rms(got - want) < _LEFT_OVER * rms(failure.got - failure.want)
+    if 2 * want.size < failure.want.size:
+        return False
+    # The move may have left out a few huge errors, so it must also fit by itself.
+    limit = min(_LEFT_OVER * rms(failure.got - failure.want), 0.1 * rms(want - want.mean()))
+    return rms(got - want) < limit
 
 
 def _moves(want: Array, got: Array) -> Iterator[tuple[str, Array, Array]]:

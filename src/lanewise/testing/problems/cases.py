@@ -18,7 +18,7 @@ from lanewise.testing.definition.models import narrowings
 from lanewise.testing.problems import Precision, bound, values
 from lanewise.testing.problems.mistakes import Rewriter, StepMistake, mistakes_in
 from lanewise.testing.problems.problem import Problem, Sizes
-from lanewise.testing.problems.reference import Reference, shrunk, variations
+from lanewise.testing.problems.reference import SMALL, Reference, shrunk, variations
 from lanewise.testing.problems.steps import NoRule
 from lanewise.testing.running.trial import describe
 
@@ -33,6 +33,7 @@ class _Unsound(ValueError):
 
 class ProblemDefinition(Definition):
     is_shrunk = False  # Its shapes are fixed, and plainer values would show another fault.
+    most_witness_elements = 4 * SMALL
 
     def __init__(
         self, name: str, problem: Problem, precision: Precision, progress: Callable[[str], None]
@@ -189,7 +190,7 @@ class ProblemDefinition(Definition):
     def _mistakes(self) -> list[StepMistake]:
         reference, recorder = next(iter(self._references.values())), Rewriter()
         reference.exact(reference.arrays, recorder)
-        return mistakes_in(recorder.steps)
+        return mistakes_in(recorder.steps, self.types[0].max_value)
 
     def _with_first_weights(self, call: Call) -> Expected | None:
         reference = self._reference_of(call)
@@ -241,7 +242,8 @@ class _Screened(Expected):
     def missed(self, actual: Outputs) -> Mask:
         want, got = widen(self.arrays[0]), widen(actual[0])
         is_far = np.abs(want - got) > 0.1 * np.abs(want).max(initial=0) + 1e-4
-        if is_far.any():
+        # A bound passes anything in place of a NaN, but this mistake would give just that.
+        if is_far.any() or np.any(np.isnan(want) & ~np.isnan(got)):
             return np.ones(want.shape, bool)
         try:
             return self._exact.missed(actual)

@@ -68,8 +68,11 @@ class Rewriter(Interceptor):
         return step["self"].copy_(result) if pure else result
 
 
-def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
-    """Those that could be made in these steps, with the most particular first."""
+def mistakes_in(steps: list[tuple[TorchStep, Any]], greatest: float) -> list[StepMistake]:
+    """Those that could be made in these steps, with the most particular first.
+
+    Values above `greatest` overflow the problem's type.
+    """
     found: list[StepMistake] = []
     names = [_spoken(step) for step, _ in steps]
     seen: Counter[str] = Counter()
@@ -83,7 +86,10 @@ def mistakes_in(steps: list[tuple[TorchStep, Any]]) -> list[StepMistake]:
             found += [
                 StepMistake(name, here, rewrite) for name, rewrite in find(step, result, what)
             ]
-        found += [StepMistake(name, here, rewrite, True) for name, rewrite in _unstable(step, what)]
+        found += [
+            StepMistake(name, here, rewrite, True)
+            for name, rewrite in _unstable(step, what, greatest)
+        ]
         for name, value in _numbers(step, is_last=place == len(steps) - 1):
             words = f"uses another value than {value:g} for the `{name}` of {what}"
             found.append(StepMistake(words, here, TorchStep.run, number=(name, value)))
@@ -305,7 +311,7 @@ _FORMS: dict[str, dict[str, Rewrite]] = {
 }
 
 
-def _unstable(step: TorchStep, what: str) -> Iterator[tuple[str, Rewrite]]:
+def _unstable(step: TorchStep, what: str, greatest: float) -> Iterator[tuple[str, Rewrite]]:
     if step.name in (*_SOFTMAXES, _ATTENTION):
         name = f"overflows or underflows: it does not subtract the maximum before exp in {what}"
         yield name, partial(FORMULAS[step.name], shift="nothing")
@@ -318,7 +324,18 @@ def _unstable(step: TorchStep, what: str) -> Iterator[tuple[str, Rewrite]]:
         # Once its input is rounded, the bound lets any of the tied indices pass.
         yield f"does not give the first of tied indices in {what}", lambda s: s.run_on(s.first * 1)
     if step.name in _THROUGH_EXP:
-        yield f"overflows: it takes exp of a large number in {what}", _THROUGH_EXP[step.name]
+        yield (
+            f"overflows: it takes exp of a large number in {what}",
+            partial(_overflowing, greatest),
+        )
+
+
+def _overflowing(greatest: float, step: TorchStep) -> Any:
+    """Short of an overflow, the formula would only widen the bound, and so fit other mistakes."""
+    with step.unobserved():
+        # tanh takes exp of twice its argument.
+        exponent = 2 * float(step.first.abs().max()) * (step["beta"] or 1)
+    return _THROUGH_EXP[step.name](step) if exponent > math.log(greatest) else step.run()
 
 
 def _tanh_by_exp(x: Tensor) -> Tensor:
