@@ -88,7 +88,7 @@ class Meter:
             return Untimed(row.name, f"not a valid call: {error}")
         call = work.call(subject.takes_out)
         try:
-            entry = self._enter(subject, benchmark, work, call)
+            entry = self._enter(subject, work, call)
         except NotCovered as error:
             return Untimed(row.name, f"not covered: {error}")
         except (Exception, SystemExit) as error:  # Anything can come out of a user's kernel.
@@ -96,7 +96,7 @@ class Meter:
         if entry.timing.fault and not benchmark.times_wrong_outputs:
             return Untimed(row.name, f"{subject.name} is wrong: {entry.timing.fault}", failed=True)
 
-        peers, rejected = self._enter_peers(benchmark, work)
+        peers, rejected = self._enter_peers(work)
         floor = self._floor(work, benchmark.floor(row))
         try:
             self._take_turns([entry, *floor], peers)
@@ -127,9 +127,7 @@ class Meter:
             return replace(outcome, with_layout_change=seconds / entry.timing.median)
         return outcome
 
-    def _enter_peers(
-        self, benchmark: Benchmark, work: Workload
-    ) -> tuple[list[_Entrant], dict[str, str]]:
+    def _enter_peers(self, work: Workload) -> tuple[list[_Entrant], dict[str, str]]:
         """The peers to be timed, and what is wrong with those that will not be."""
         entries, rejected, shared = [], {}, work.call(with_out=False)
         for peer in self._contenders.peers:
@@ -139,14 +137,13 @@ class Meter:
             is_users = peer in self._contenders.challengers or _is_fed(peer)
             try:
                 # A user's kernel might change its input, so it gets arrays of its own.
-                call = work.call(peer.takes_out) if is_users else shared
-                entry = self._enter(peer, benchmark, work, call)
+                entry = self._enter(peer, work, work.call(peer.takes_out) if is_users else shared)
             except NotCovered:
                 continue
             except (Exception, SystemExit) as error:
                 rejected[peer.name] = _raised(error)
                 continue
-            if entry.timing.fault and not benchmark.times_wrong_outputs:
+            if entry.timing.fault and not work.benchmark.times_wrong_outputs:
                 rejected[peer.name] = entry.timing.fault
             else:
                 entries.append(entry)
@@ -170,12 +167,10 @@ class Meter:
                 times.append(self._trial(owner, as_written(copy)))
         return min(times, default=math.inf)
 
-    def _enter(
-        self, owner: Implementation, benchmark: Benchmark, work: Workload, call: Call
-    ) -> _Entrant:
+    def _enter(self, owner: Implementation, work: Workload, call: Call) -> _Entrant:
         """The contender's fastest way that is right. If none is, its fastest, with the fault."""
         entries = []
-        timed = benchmark.times_first_calls
+        timed = work.benchmark.times_first_calls
         offered, first_call = _first_call(owner, call) if timed else (owner.ways(call), None)
         ways = self._ranked((owner, prepared) for prepared in offered)
         for number, way in enumerate(ways):

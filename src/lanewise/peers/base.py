@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -139,7 +140,7 @@ class Implementation(ABC):
     takes_out: bool = False
     """Whether it writes into `Call.out`. If not, it is never given one."""
     least_arrays: int = 0
-    most_arrays: int | None = None
+    most_arrays: int = sys.maxsize
     """How many array arguments it must be given, and how many it can take."""
     beyond_avx2: str | None = "it has no setting for that"
     """Why it may use wider instructions though the target is "avx2". None if it does not."""

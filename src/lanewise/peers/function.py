@@ -67,8 +67,8 @@ class UserFunction(Implementation):
         self.takes_out = "out" in self._named
         self._array_parameters = [each for each in parameters if _may_be_array(each)]
         self.least_arrays = sum(each.default is each.empty for each in self._array_parameters)
-        is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
-        self.most_arrays = None if is_variadic else len(self._array_parameters)
+        if not any(each.kind is each.VAR_POSITIONAL for each in parameters):
+            self.most_arrays = len(self._array_parameters)
 
     def prepare(self, call: Call) -> Prepared:
         bare = self.bind(call)
@@ -151,7 +151,7 @@ class UserFunction(Implementation):
         keywords = {parameters.get(name): given[name] for name in names[count:] if name in given}
         if keywords.keys() <= self._named.keys():
             return arrays[:count], {str(name): array for name, array in keywords.items()}
-        if self.most_arrays is not None and len(arrays) > self.most_arrays:
+        if len(arrays) > self.most_arrays:
             raise NotCovered(f"it takes no {' and '.join(call.signature.given[count:])}")
         last = names.index(call.signature.given[-1])
         return [given.get(name) for name in names[: last + 1]], {}

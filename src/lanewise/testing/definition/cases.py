@@ -136,6 +136,12 @@ class Case:
     def size(self) -> int:
         return sum(array.size for array in self.call.arrays)
 
+    def with_arrays(self, *arrays: Array) -> Case:
+        return replace(self, call=replace(self.call, arrays=tuple(map(np.asarray, arrays))))
+
+    def with_array(self, number: int, array: Array) -> Case:
+        return self.with_arrays(*self.call.arrays[:number], array, *self.call.arrays[number + 1 :])
+
 
 @dataclass(frozen=True)
 class Model:

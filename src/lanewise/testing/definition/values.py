@@ -13,7 +13,7 @@ from numpy.random import Generator
 from lanewise.formats import FORMATS, Format, format_of
 from lanewise.peers.base import Array
 from lanewise.reference import codes, from_codes
-from lanewise.testing.definition.cases import Case, CaseLayout, Sweep, with_first
+from lanewise.testing.definition.cases import Case, CaseLayout, Sweep
 from lanewise.testing.definition.expected import parts, widen
 
 Shape = int | tuple[int, ...]
@@ -161,7 +161,7 @@ def crossed(cases: Iterable[Case], sweep: Sweep) -> Iterator[Case]:
         x = host.call.arrays[0]
         lone = "nan", sprinkled(rng, x, nans(format), share=0)
         for check, array in (*specials(rng, x.shape, format), lone):
-            yield replace(host, check=check, call=with_first(host.call, array))
+            yield replace(host.with_array(0, array), check=check)
 
 
 def flushed(array: Array) -> Array:

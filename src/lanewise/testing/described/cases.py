@@ -16,7 +16,7 @@ from lanewise.formats import Format, format_of
 from lanewise.peers.base import LEADING, Array, Call
 from lanewise.reference import codes, from_codes, same_bits
 from lanewise.testing.definition import values
-from lanewise.testing.definition.cases import Arrangement, Case, CaseLayout, Sweep, with_first
+from lanewise.testing.definition.cases import Arrangement, Case, CaseLayout, Sweep
 from lanewise.testing.definition.expected import Mask, ranks, widen
 from lanewise.testing.described.inputs import MOST_ELEMENTS, Arrays, InputSpace, Lengths
 
@@ -186,8 +186,8 @@ class GeneralCases:
         for case in self._to_cross.values():
             x = case.call.arrays[0]
             outer = next((size for size in (2, 3, 5, 7) if len(x) % size == 0), 1)
-            call = with_first(case.call, x.reshape(outer, -1, *x.shape[1:]))
-            yield replace(case, call=call, may_decline=("other ranks",))
+            deeper = case.with_array(0, x.reshape(outer, -1, *x.shape[1:]))
+            yield replace(deeper, may_decline=("other ranks",))
 
     def strided(self) -> Iterator[Case]:
         """Every argument as a view, at the usual rank and then at a higher one."""

@@ -136,6 +136,8 @@ def _in_any_order(estimate: reference.Estimate, unit: float) -> Array:
     return np.asarray(np.maximum(estimate.slack, (estimate.cells + 2) * unit * estimate.scale))
 
 
+# The benchmark
+
 # The window of the pool that follows the first convolution in many image networks.
 _STEM = {"size": 3, "stride": 2}
 # Each entry is the number of channels, the side of the image, and the window.
@@ -244,6 +246,9 @@ class PoolBenchmark(Benchmark):
         return Answer(near(estimate.allowed()), near(estimate.allowed(slack)))
 
 
+# The cases
+
+
 class PoolDefinition(DeclaredDefinition):
     required = ("size", "axes", "output_size")
     results = ("out", "the indices")
@@ -348,7 +353,7 @@ class PoolDefinition(DeclaredDefinition):
             yield Model("adds in the input's own narrow type", _narrow_sum)
 
     def exempt(self, point: str, call: Call) -> Mask | bool:
-        return point == "overflow" and np.logical_or(*out_of_range(call))
+        return point == "overflow" and np.logical_or(*_out_of_range(call))
 
 
 def _refuse_bad_window(fixed: Mapping[str, Any]) -> None:
@@ -487,7 +492,7 @@ class ImageCases:
 # Known mistakes
 
 
-def out_of_range(call: Call) -> tuple[Mask, Mask]:
+def _out_of_range(call: Call) -> tuple[Mask, Mask]:
     """Where a sum in the input's type might overflow, and where its terms might underflow."""
     x, format = call.arrays[0], format_of(call.arrays[0].dtype)
     if call.operator == "max_pool" or format.kind != "float":
@@ -555,7 +560,7 @@ def _last_index(expect: Expect, call: Call) -> Expected:
 
 
 def _overflowing(expect: Expect, call: Call) -> Expected | None:
-    expected, (overflows, underflows) = expect(call), out_of_range(call)
+    expected, (overflows, underflows) = expect(call), _out_of_range(call)
     if not overflows.ndim:
         return None
     choices = [replaced(expected, overflows, value) for value in (np.inf, -np.inf, np.nan)]

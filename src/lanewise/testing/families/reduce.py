@@ -39,7 +39,7 @@ from lanewise.testing.definition.cases import (
 from lanewise.testing.definition.expected import Expected, Within, by_reference, is_float, widen
 from lanewise.testing.definition.models import Expect
 
-_AXES: tuple[tuple[tuple[int, ...], Any], ...] = (
+_AXES: tuple[tuple[Shape, Any], ...] = (
     ((5, 67), 1),
     ((67, 37), 0),
     ((131, 3), -1),

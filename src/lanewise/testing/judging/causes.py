@@ -7,7 +7,7 @@ shows, or the outcome of an experiment: the kernel is run again, with one thing 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,15 @@ from lanewise.formats import format_of
 from lanewise.peers.base import Array
 from lanewise.testing.definition import values
 from lanewise.testing.definition.cases import DENSE, Case
-from lanewise.testing.definition.expected import Expected, Mask, Outputs, is_float, unequal, widen
+from lanewise.testing.definition.expected import (
+    Expected,
+    Mask,
+    Outputs,
+    bytes_of,
+    is_float,
+    unequal,
+    widen,
+)
 from lanewise.testing.judging import patterns
 from lanewise.testing.judging.evidence import Diagnosis, Lengths
 from lanewise.testing.judging.faults import Fault, Standard
@@ -131,17 +139,16 @@ class _Inquiry:
         return _failure(case, expected, outputs, difference.where if difference else None)
 
     def _changed(self, failure: Failure, number: int, array: Array) -> Failure:
-        arrays = list(failure.case.call.arrays)
-        arrays[number] = np.asarray(array).astype(arrays[number].dtype)
-        return self._run(_with_arrays(failure.case, arrays))
+        dtype = failure.case.call.arrays[number].dtype
+        return self._run(failure.case.with_array(number, np.asarray(array).astype(dtype)))
 
     def _is_cured_by(self, change: Callable[[Array], Array]) -> bool:
         """Whether every failing case passes once its float arrays are changed so."""
         for failure in self._failures:
             before = failure.case.call.arrays
             after = [change(widen(x)).astype(x.dtype) if is_float(x) else x for x in before]
-            is_same = all(a.tobytes() == b.tobytes() for a, b in zip(before, after, strict=True))
-            if is_same or self._run(_with_arrays(failure.case, after)).wrong.any():
+            is_same = bytes_of(before) == bytes_of(after)
+            if is_same or self._run(failure.case.with_arrays(*after)).wrong.any():
                 return False
         return True
 
@@ -266,7 +273,7 @@ class _Inquiry:
         arrays = [
             self._random.permutation(x.ravel()).reshape(x.shape) for x in failure.case.call.arrays
         ]
-        return self._run(_with_arrays(failure.case, arrays))
+        return self._run(failure.case.with_arrays(*arrays))
 
     def _relative_error(self, failure: Failure) -> float:
         want, got = failure.finite()
@@ -276,11 +283,11 @@ class _Inquiry:
         main = self._main
         if not self._relative_error(main) < _MOST_ROUNDING:
             return None
-        for type_name, narrow in _narrowings():
+        for type_name, narrow in _NARROWINGS.items():
             is_telling = np.count_nonzero(unequal(narrow(main.want), main.want)) >= 8
             if is_telling and not any(unequal(narrow(x.got), x.got).any() for x in self._failures):
                 return f"rounds its result to a narrower type, {type_name}"
-        for type_name, narrow in _narrowings():
+        for type_name, narrow in _NARROWINGS.items():
             for number, array in enumerate(main.case.call.arrays):
                 if is_float(array) and unequal(narrow(widen(array)), widen(array)).any():
                     other = self._changed(main, number, narrow(widen(array)))
@@ -385,10 +392,6 @@ def _failure(case: Case, expected: Expected, outputs: Outputs, wrong: Mask | Non
     return Failure(case, widen(expected.arrays[0]), widen(got), np.asarray(wrong))
 
 
-def _with_arrays(case: Case, arrays: Sequence[Array]) -> Case:
-    return replace(case, call=replace(case.call, arrays=tuple(map(np.asarray, arrays))))
-
-
 def _vary(one: Failure, other: Failure) -> bool:
     """Whether two runs differ by as much as they are wrong. A sum's order may vary harmlessly."""
     error = np.maximum(np.abs(one.got - one.want), np.abs(other.got - other.want))
@@ -396,13 +399,12 @@ def _vary(one: Failure, other: Failure) -> bool:
     return bool(np.any((one.wrong | other.wrong) & unequal(one.got, other.got) & ~is_near))
 
 
-def _narrowings() -> Iterator[tuple[str, Callable[[Array], Array]]]:
-    """The narrowest comes first, since its values are also values of the wider ones."""
-    for name in ("bfloat16", "float16", "float32"):
-        yield name, lambda x, name=name: widen(values.make(x, format_of(name)))  # type: ignore[misc]
-        if name == "float16":
-            yield "TF32", _truncated_to_tf32
+def _through(name: str, x: Array) -> Array:
+    if name == "TF32":
+        bits = x.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF_E000)
+        return widen(bits.view(np.float32))
+    return widen(values.make(x, format_of(name)))
 
 
-def _truncated_to_tf32(x: Array) -> Array:
-    return widen((x.astype(np.float32).view(np.uint32) & np.uint32(0xFFFF_E000)).view(np.float32))
+# The narrowest comes first, since its values are also values of the wider ones.
+_NARROWINGS = {name: partial(_through, name) for name in ("bfloat16", "float16", "TF32", "float32")}

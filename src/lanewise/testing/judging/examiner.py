@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from lanewise.peers.base import Array, NoParameter, NotCovered
-from lanewise.testing.definition.cases import Case, with_first
+from lanewise.testing.definition.cases import Case
 from lanewise.testing.definition.expected import Expected, Outputs, Refusal, widen
 from lanewise.testing.judging.causes import cause_of
 from lanewise.testing.judging.evidence import Diagnosis, Evidence, settings_of
@@ -285,15 +285,14 @@ class Examiner:
         taken = self._plainest[0].call.arrays if self._plainest else ()
         if [x.dtype for x in taken] == [x.dtype for x in arrays] and all(x.size for x in taken):
             choices.append(tuple(map(np.resize, taken, [x.shape for x in arrays])))
-        twins = (replace(case, call=replace(case.call, arrays=each)) for each in choices)
+        twins = (case.with_arrays(*each) for each in choices)
         runs = (self._observe(twin, expected, Placement("neither")) for twin in twins)
         return any(run and not (run.not_covered or run.raised) for run in runs)
 
     def _fault_of_state(self, passed: Case) -> Fault | None:
         """Tries to mislead a kernel that remembers its calls."""
         cases = [replace(passed, is_repeated=True)] if passed.check == "large" else []
-        for x in _nearly_the_same(passed.call.arrays[0]):
-            cases.append(replace(passed, call=with_first(passed.call, x)))
+        cases += [passed.with_array(0, x) for x in _nearly_the_same(passed.call.arrays[0])]
         for case in cases:
             with suppress(ValueError, NotCovered):
                 if fault := self.attempt(case):

@@ -110,9 +110,7 @@ class Shrinker:
                 spans.extend([(start, middle), (middle, stop)] if middle > start else [])
 
     def _accepts_array(self, number: int, array: Array) -> bool:
-        arrays = list(self._call.arrays)
-        arrays[number] = array
-        return self._accepts_call(replace(self._call, arrays=tuple(arrays)))
+        return self._accepts(self._fault.case.with_array(number, array))
 
     def _accepts_call(self, call: Call) -> bool:
         return self._accepts(replace(self._fault.case, call=call))

@@ -2,8 +2,8 @@
 
 `problem` loads the files, and `reference` runs the problem's model at one set of sizes. `bound`
 derives its tolerance from `rules` and `formulas`. `cases` makes that a definition for `check`, with
-inputs from `values` and causes from `mistakes`, and `answer` is what the sandbox runs, built with
-`weights`. `grading` and `folder` give the verdicts, and import PyTorch only when they are used.
+causes from `mistakes`. The sandbox runs an `answer`, which `weights` builds. `grading` and `folder`
+give the verdicts, and import PyTorch only when they are used.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,25 +79,18 @@ class Observation:
 
 
 def identify(implementation: Implementation) -> Identity:
-    audience = Audience("peer", takes_out=implementation.takes_out, device=implementation.device)
-    audience = replace(audience, least_arrays=implementation.least_arrays)
-    if implementation.most_arrays is not None:
-        audience = replace(audience, most_arrays=implementation.most_arrays)
-    identity = Identity(implementation.name, implementation.version, audience)
+    traits = ("takes_out", "device", "least_arrays", "most_arrays")
+    audience = partial(Audience, **{name: getattr(implementation, name) for name in traits})
+    identity = partial(Identity, implementation.name, implementation.version)
     if isinstance(implementation, Lanewise | Emulated):
-        audience = replace(audience, origin="own", exact=True)
-        return replace(identity, audience=replace(audience, strides="any"))
+        return identity(audience(origin="own", exact=True, strides="any"))
     if isinstance(implementation, Symbol):
-        abi = implementation.abi
-        audience = replace(audience, origin="user", strides=abi.strides)
-        audience = replace(audience, exact=implementation.is_exported)
-        return replace(
-            identity, audience=audience, operators=implementation.operators, types=abi.types
-        )
+        abi, exact = implementation.abi, implementation.is_exported
+        symbol = audience(origin="user", exact=exact, strides=abi.strides)
+        return identity(symbol, implementation.operators, abi.types)
     if isinstance(implementation, UserFunction):
-        on_cpu = implementation.device == "cpu"
-        return replace(identity, audience=replace(audience, origin="user", takes_views=on_cpu))
-    return identity
+        return identity(audience(origin="user", takes_views=implementation.device == "cpu"))
+    return identity(audience(origin="peer"))
 
 
 def observe(

@@ -156,7 +156,7 @@ def layouts(bits: Array, scheme: Scheme) -> Iterator[Candidate]:
         yield only(Mistake.OFFSET_BINARY), (bits.view(np.uint8) ^ sign_bits).view(bits.dtype)
 
 
-def global_scales(x: Array) -> Iterator[Candidate]:
+def _candidate_global_scales(x: Array) -> Iterator[Candidate]:
     values = x.astype(np.float32)
     greatest = np.abs(values[np.isfinite(values)]).max(initial=np.float32(0))
     right = quantization.measure_global_scale(values)
@@ -169,7 +169,7 @@ def global_scales(x: Array) -> Iterator[Candidate]:
     yield only(Mistake.INPUT_TYPE), rounded_to(x.dtype, narrow_reciprocal * NVFP4_RANGE)
 
 
-def scales(x: Array, theirs: Numbers, is_inverted: bool) -> Iterator[Candidate]:
+def _candidate_scales(x: Array, theirs: Numbers, is_inverted: bool) -> Iterator[Candidate]:
     """The values of the stored scales, under the global scale that the quantizer gave."""
     scheme, values = theirs.scheme, x.astype(np.float32)
     magnitude = reduce_blocks(np.maximum, np.abs(values), scheme)
@@ -260,7 +260,7 @@ def _bounded(scale: Array, theirs: Numbers, is_measured: Array) -> Iterator[Cand
             yield only(Mistake.LEAST_SCALE), np.where(underflows, substitute, right)
 
 
-def zero_points(x: Array, theirs: Numbers) -> Iterator[Candidate]:
+def _candidate_zero_points(x: Array, theirs: Numbers) -> Iterator[Candidate]:
     """The zero points of an asymmetric scheme, under the scales that the quantizer gave."""
     least = np.minimum(reduce_blocks(np.minimum, x.astype(np.float32), theirs.scheme), 0)
     lowest_code, highest_code = theirs.scheme.code_range
@@ -285,7 +285,9 @@ _ROUNDINGS: dict[Mistake, Rounding] = {
 }
 
 
-def codes(x: Array, theirs: Numbers, is_inverted: bool, count: int) -> Iterator[Candidate]:
+def _candidate_codes(
+    x: Array, theirs: Numbers, is_inverted: bool, count: int
+) -> Iterator[Candidate]:
     """The codes that `count` mistakes lead to, under the scales that the quantizer gave."""
     scheme, zero_points = theirs.scheme, theirs.spread(theirs.zero_points)
     roundings: list[tuple[frozenset[Mistake], Rounding]] = [(RIGHT, np.rint)]
@@ -446,14 +448,14 @@ class ExpectedQuantized(Expected):
             yield Departure(theirs.spread(differ(ours.scales, theirs.scales)), [])
             is_nan = np.isnan(x.astype(np.float32))
             yield Departure(is_nan & differ(ours.codes, theirs.codes), [only(Mistake.NAN_CODE)])
-            yield from _codes(x, theirs, ~is_nan, is_inverted=False)
+            yield from _departures_of_codes(x, theirs, ~is_nan, is_inverted=False)
             return
 
         magnitudes = self.magnitudes()
         is_finite, is_zero = np.isfinite(magnitudes), magnitudes == 0
         is_inverted = False
         if scheme.has_global_scale and not is_zero.all():
-            fits = _fitting(global_scales(x), theirs.global_scale, np.ones((), bool))
+            fits = _fitting(_candidate_global_scales(x), theirs.global_scale, np.ones((), bool))
             is_inverted = only(Mistake.INVERTED_GLOBAL) in fits
             is_degenerate = np.isnan(theirs.global_scale) or theirs.global_scale in (0, 1, np.inf)
             if not fits and not is_finite.all() and is_degenerate:
@@ -467,11 +469,11 @@ class ExpectedQuantized(Expected):
         yield from _zero_blocks(theirs, is_zero)
 
         is_measured = is_finite & ~is_zero
-        candidates = list(scales(x, theirs, is_inverted))
+        candidates = list(_candidate_scales(x, theirs, is_inverted))
         yield from _per_block(candidates, theirs.scales, is_measured, theirs)
         is_usable = is_measured & np.isfinite(theirs.scales) & (theirs.scales > 0)
         if not scheme.symmetric:
-            candidates = list(zero_points(x, theirs))
+            candidates = list(_candidate_zero_points(x, theirs))
             # Under a scale so large that the whole block decodes to zero, any zero point serves.
             is_kept = reduce_blocks(np.logical_or, theirs.decoded() != 0, scheme)
             is_kept |= theirs.scales == self.numbers(self.arrays).scales
@@ -479,7 +481,7 @@ class ExpectedQuantized(Expected):
         elif scheme.measures_zero_points:
             is_off_centre = theirs.zero_points != 2 ** (scheme.bits - 1)
             yield Departure(theirs.spread(is_usable & is_off_centre), [])
-        yield from _codes(x, theirs, theirs.spread(is_usable), is_inverted)
+        yield from _departures_of_codes(x, theirs, theirs.spread(is_usable), is_inverted)
 
     def _likeliest_layout(self, actual: Outputs) -> tuple[frozenset[Mistake], Numbers]:
         """The reading of the stored codes that is nearest. The later stages put it to the test."""
@@ -516,17 +518,19 @@ def _zero_blocks(theirs: Numbers, is_zero: Mask) -> Iterator[Departure]:
     yield Departure(wrong & has_number & ~is_zero_step, [])
 
 
-def _codes(x: Array, theirs: Numbers, where: Mask, is_inverted: bool) -> Iterator[Departure]:
+def _departures_of_codes(
+    x: Array, theirs: Numbers, where: Mask, is_inverted: bool
+) -> Iterator[Departure]:
     scheme = theirs.scheme
     if not scheme.is_integer and FORMATS[scheme.element].specials != "fnuz":
         is_flipped = np.signbit(theirs.codes) != np.signbit(x.astype(np.float32))
         yield Departure(where & (theirs.codes == 0) & is_flipped, [only(Mistake.ZERO_SIGN)])
-    ((_, right),) = codes(x, theirs, is_inverted, count=0)
+    ((_, right),) = _candidate_codes(x, theirs, is_inverted, count=0)
     wrong = unequal(right, theirs.codes) & where
     if not wrong.any():
         return
     for count in range(1, _MOST_MISTAKES + 1):
-        if fits := _fitting(codes(x, theirs, is_inverted, count), theirs.codes, where):
+        if fits := _fitting(_candidate_codes(x, theirs, is_inverted, count), theirs.codes, where):
             break
     yield Departure(wrong, fits)
 
