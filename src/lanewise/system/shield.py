@@ -12,6 +12,7 @@ import atexit
 import gc
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,13 +51,17 @@ def shielded(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
 
 def import_module(name: str) -> Any:
-    """An import makes thousands of objects and no garbage, so the collector waits for its end."""
+    """An import makes thousands of objects and no garbage, so the collector is spared them."""
     with IMPORT_LOCK:
-        collects = gc.isenabled()
+        collects, is_new = gc.isenabled(), name not in sys.modules
         try:
             gc.disable()
             return importlib.import_module(name)
         finally:
+            if collects and is_new and not gc.get_freeze_count():
+                # This moves everything to the oldest generation, without a look at any of it.
+                gc.freeze()
+                gc.unfreeze()
             if collects:
                 gc.enable()
 
