@@ -149,7 +149,7 @@ class WindowTuning(NamedTuple):
     """A window by itself is read as vectors if its rows have this many cells."""
     packed_side: int = 16
     """A plane of up to this many cells a side is read with one load for each row."""
-    packed_loads: int = 128
+    packed_loads: int = 256
     """How many such loads are unrolled for one tile."""
 
     device_unrolled_values: int = 80

@@ -191,10 +191,13 @@ class PackedPlanes(Planes):
 
     @classmethod
     def config(cls, call: WindowCall) -> WindowConfig:
-        # Each field of the state takes registers of its own.
-        fields = call.reducer.state_size // call.reducer.lane_size
-        most = call.tuning.packed_loads // (call.sizes[0] * fields)
+        # Each field of the state takes registers of its own, and a transpose of its own.
+        fields, (height, width) = call.reducer.state_size // call.reducer.lane_size, call.sizes
+        most = call.tuning.packed_loads // (height * fields**2)
         tile = min(most, call.vector_lanes, call.tuning.gathered_tile, call.channels.extent)
+        if call.element_size == call.reducer.lane_size and width > 4 and width.bit_count() > 1:
+            # Each shuffled last row waits in a register, and a square transposes most cheaply.
+            tile = min(tile, next_power_of_two(width))
         return WindowConfig(cls.variant, power_of_two(tile), unrolls_taps=True)
 
     @classmethod
