@@ -153,6 +153,13 @@ def test_integer_roundings_and_zero_points(pool, dtype, rounding):
         assert_right_in_both_layouts(pool, x, 2, 1, 1, **options)
 
 
+@pytest.mark.parametrize("dtype", mostly_slow(["float16", "bfloat16"], "float16"))
+def test_overlapping_maxima_rank_every_code(dtype):
+    codes = np.arange(2**16, dtype="uint16")
+    x = np.concatenate([codes, np.random.default_rng(0).permutation(codes), [0, 0x8000, 0x8000]])
+    assert_right(lw.max_pool, x.astype("uint16").view(FORMATS[dtype].dtype), 2, 1, axes=(0,))
+
+
 @pytest.mark.parametrize("rounding", mostly_slow(ROUNDINGS, "nearest_away"))
 @pytest.mark.parametrize("cells", mostly_slow([15, 16, 17], 16))
 def test_roots_of_bytes_that_are_nearest_to_a_boundary(cells, rounding):

@@ -199,6 +199,20 @@ def test_adjacent_results_are_recounted_together(dtype, length):
     right(np.ascontiguousarray(x.T), axis=1)
 
 
+@pytest.mark.parametrize("dtype", mostly_slow(["float32", "float64", "bfloat16"], "float32"))
+def test_a_recount_rounds_ties_at_every_place_in_a_digit(dtype):
+    """Each column is a tie, or just beside one, between huge elements that cancel."""
+    format = FORMATS[dtype]
+    scale, last, beside, sign = np.stack(
+        np.meshgrid(2.0 ** np.arange(-33, 33), [0, 1, -0.5], [-1, 0, 1], [-1, 1])
+    ).reshape(4, -1)
+    ulp, huge = 2.0**-format.fraction_bits, np.full(scale.size, format.max_value)
+    small = [1 + last * ulp, np.where(last < 0, ulp / 4, ulp / 2), beside * 2.0**-90]
+    x = reference.cast(np.stack([huge, *(sign * scale * each for each in small), -huge]), dtype)
+    right(x, axis=0)
+    right(np.ascontiguousarray(x.T), axis=1)
+
+
 @EACH_TARGET
 def test_what_a_subtotal_loses_is_recounted(target):
     """The large elements cancel within each subtotal, after they have swallowed a small one."""

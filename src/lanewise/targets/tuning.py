@@ -124,6 +124,8 @@ class WindowTuning(NamedTuple):
     """An input this large comes from memory. Only then do slides and small planes prefetch."""
     slide: int = 64
     """A tile of channels slides over this many windows, whose other channels stay in the cache."""
+    aliased_stride: int = 2 * KIB
+    """Pixels a multiple of this apart share a few sets of the cache, so such a tile is longer."""
     most_prefetched_stride: int = 4
     """At a greater stride, a tile would have to ask for too many cache lines at once."""
     short_row_bytes: int = 2 * KIB

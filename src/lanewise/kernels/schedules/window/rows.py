@@ -346,6 +346,8 @@ class SlidingChannels(AlongRows):
         down, across = call.geometry[-2:]
         unroll = call.unroll_along(down, 2) if down.stride < down.size else 1
         vectors = call.tuning.state_vectors // power_of_two(across.size - across.stride)
+        if call.row.x_stride % call.tuning.aliased_stride == 0:
+            vectors = min(2 * vectors, call.tuning.state_vectors)
         return WindowConfig(cls.variant, call.channel_tile(vectors), unroll, unrolls_taps=True)
 
     @classmethod
