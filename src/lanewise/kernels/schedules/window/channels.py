@@ -64,7 +64,9 @@ class AdjacentChannels(AcrossChannels):
         unroll = call.unroll_along(last, 2) if last.stride < last.size else 1
         # A group needs more registers, but a tile of less than a cache line would waste loads.
         tile = max(tile // unroll, min(tile, CACHE_LINE // call.element_size))
-        return WindowConfig(cls.variant, tile, unroll, call.unrolls_taps)
+        # In a window that is too large to unroll, short columns still can be.
+        has_columns = 1 < call.cells // last.size <= tuning.unrolled_column and not call.is_adaptive
+        return WindowConfig(cls.variant, tile, unroll, call.unrolls_taps or has_columns)
 
     @classmethod
     def build(cls, call: WindowCall, config: WindowConfig) -> WindowKernel:
@@ -72,9 +74,8 @@ class AdjacentChannels(AcrossChannels):
         source = Access.of(call.x, channels.x_stride)
         accesses = source, *fields["extras"], *fields["results"]
         lanes = config.tile, call.vector_lanes, channels.extent
-        column = call.cells // call.sizes[-1]
-        if 1 < column <= call.tuning.unrolled_column and call.cells > call.tuning.unrolled_cells:
-            fields["sizes"] = None if call.is_adaptive else call.sizes[:-1]
+        if config.unrolls_taps and not call.unrolls_taps:
+            fields["sizes"] = call.sizes[:-1]
         return cls(
             **fields,
             source=source,
