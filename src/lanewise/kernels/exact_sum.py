@@ -434,7 +434,8 @@ class _SumTally(Tally[Any]):
     def add_elements(self, memory: Pointer, lanes: int, states: Iterable[Any], width: int) -> None:
         source = self.reducer.source
         values = (concatenate(self.reducer.terms(state)) for state in states)
-        if source.kind == "float" and source.size <= 4:
+        # One value at a time is cheaper to add by its exponent.
+        if source.kind == "float" and source.size <= 4 and width > 1:
             self.accumulator.add_in_bins(memory, lanes, values, width, source)
             return
         for each in values:

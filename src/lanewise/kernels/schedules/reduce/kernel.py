@@ -378,17 +378,10 @@ class AcrossResults(ReduceKernel):
     prefetch_distance: int
     """How far ahead in each row to prefetch, if at all. The processor would look down a column."""
 
-    def read(
-        self,
-        reducer: Reducer[Any],
-        arguments: Arguments,
-        at: Pointers,
-        lanes: Loop[Lanes],
-        width: int,
-    ) -> Any:
+    def read_row(self, reducer: Reducer[Any], arguments: Arguments, at: Pointers) -> Any:
         if self.prefetch_distance:
-            self.inputs[0].prefetch(at[0], width, self.prefetch_distance)
-        return super().read(reducer, arguments, at, lanes, width)
+            self.inputs[0].prefetch(at[0], self.tile, self.prefetch_distance)
+        return self.read(reducer, arguments, at, arguments.kept[-1], self.tile)
 
     def runs(
         self, grid: Grid, arguments: Arguments
@@ -418,8 +411,7 @@ class Columns(AcrossResults):
     ) -> Lanes | None:
         lanes, total = arguments.kept[-1], Accumulator(reducer.identity(), self.tile)
         for row in places(at, reduced):
-            state = self.read(reducer, arguments, row, lanes, self.tile)
-            total.state = reducer.merge(total.state, state)
+            total.state = reducer.merge(total.state, self.read_row(reducer, arguments, row))
         self.write(reducer, arguments, at, lanes, total.state)
         return fallback_flags(reducer, total.state)
 
@@ -492,7 +484,7 @@ class _ResultStrip:
         kernel, place = self.kernel, moved(top, rows, row)
         if kernel.prefetches:
             prefetch()
-        return kernel.read(reducer, self.arguments, place, self.arguments.kept[-1], kernel.tile)
+        return kernel.read_row(reducer, self.arguments, place)
 
     def _prefetcher(self, plane: Pointers, rows: Loop[Lanes], first: Lanes) -> Callable[[], None]:
         """A function that asks for one more tile of the strip each time, from row `first` on.
