@@ -279,7 +279,9 @@ class ReduceSchedule(Schedule[ReduceConfig]):
             items, total = stage.results // row * items_in_row, stage.results * result_bytes
             parts = tuning.items // items if items < tuning.items // 4 else 1
             parts = max(parts, total // (items * tuning.most_item_bytes))
-            least_rows = stage.length // tuning.least_part_rows
+            # The wider a column's state, the more rows it takes to pay for storing it.
+            stored = 2 * stage.reducer.state_size // self._element_size if row > self._vector else 1
+            least_rows = stage.length // (tuning.least_part_rows * max(stored, 1))
             parts = min(parts, total // (items * tuning.least_item_bytes), least_rows)
         return max(min(parts, self._most_parts(variant, tile)), 1)
 
