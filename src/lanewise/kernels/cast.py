@@ -136,7 +136,8 @@ def _from_integer(x: Lanes, target: Format, rounding: Rounding) -> Lanes:
     # however they are rounded, so rounding twice does no harm.
     if target.max_value < 2**23 or (target is FLOAT32 and rounding == "nearest_even"):
         return x.to(F32)
-    if x.type.bits == 32:
+    is_direct = target is FLOAT64 and rounding == "nearest_even" and dialect().converts_int64
+    if x.type.bits == 32 or is_direct:
         return x.to(F64)
     # Each half is exact in float64. Their sum is rounded, and `error` is exactly what it lost.
     high = (x >> 32).to(I32 if x.type == I64 else U32).to(F64) * 2.0**32

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 
 from lanewise.formats import FORMATS, Format, Rounding
-from lanewise.lang import I32, MASK, Lanes, constant, copysign, where
+from lanewise.lang import I32, MASK, Lanes, constant, copysign, dialect, where
+from lanewise.lang.lanes import intrinsic
+
+_INSTRUCTIONS = {"nearest_even": "roundeven", "up": "ceil", "down": "floor"}
 
 
 def float_format(x: Lanes) -> Format:
@@ -40,6 +43,8 @@ def round_for_truncation(x: Lanes, rounding: Rounding) -> Lanes:
     if rounding == "nearest_away":
         # Slightly less than 0.5 is added, because the float just below 0.5, plus 0.5, rounds to 1.
         return x + copysign(0.5 - math.ldexp(1, -digits - 2), x)
+    if dialect().rounds:
+        return intrinsic(_INSTRUCTIONS[rounding], x)
     # From 2^digits on, floats are whole numbers, so adding that and taking it away again rounds.
     shifter = copysign(math.ldexp(1, digits), x)
     nearest = where(abs(x) < math.ldexp(1, digits), x + shifter - shifter, x)
@@ -48,6 +53,12 @@ def round_for_truncation(x: Lanes, rounding: Rounding) -> Lanes:
     if rounding == "down":
         return where(nearest > x, nearest - 1, nearest)
     return nearest
+
+
+def whole(x: Lanes, rounding: Rounding) -> Lanes:
+    """`x` rounded up, down or to the nearest even. A zero has the sign of `x`."""
+    rounded = round_for_truncation(x, rounding)
+    return rounded if dialect().rounds else copysign(rounded, x)
 
 
 def nearest_in_low_bits(x: Lanes) -> Lanes:

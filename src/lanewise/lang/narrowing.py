@@ -1,4 +1,4 @@
-"""From float32 to 8- and 16-bit integers with x86's own conversions and saturating packs.
+"""From floats to 8- and 16-bit integers with x86's own conversions and saturating packs.
 
 In LLVM's portable IR a float that does not fit gives an unusable lane, so both ends must be
 clamped first. x86 gives the least int32 for it, which a pack then takes to the lower bound.
@@ -7,13 +7,15 @@ clamped first. x86 gives the least int32 for it, which a pack then takes to the 
 from __future__ import annotations
 
 from lanewise.lang.functions import concatenate
-from lanewise.lang.lanes import F32, I16, I32, Lanes, Type
+from lanewise.lang.lanes import F32, F64, I16, I32, Lanes, Type
 from lanewise.lang.trace import assign, dialect
 
 # By the bytes of a vector. AVX-512's last arguments mean all lanes, and the current rounding mode.
 _CONVERSIONS = {
-    32: "avx.{name}.ps2dq.256({x})",
-    64: "avx512.mask.{name}ps2dq.512({x}, <16 x i32> poison, i16 -1, i32 4)",
+    (32, F32): "avx.{name}.ps2dq.256({x})",
+    (32, F64): "avx.{name}.pd2dq.256({x})",
+    (64, F32): "avx512.mask.{name}ps2dq.512({x}, <16 x i32> poison, i16 -1, i32 4)",
+    (64, F64): "avx512.mask.{name}pd2dq.512({x}, <8 x i32> poison, i8 -1, i32 4)",
 }
 _PACKS = {32: "avx2.{name}({a}, {b})", 64: "avx512.{name}.512({a}, {b})"}
 # A pack works on each part of this many bytes by itself.
@@ -22,7 +24,7 @@ _PART_BYTES = 16
 
 def can_narrow(x: Lanes, type: Type) -> bool:
     """Whether `narrowed` takes these lanes. The result must fill 1, 2, 4 or more whole vectors."""
-    if not (dialect().has_x86_packs and x.type == F32 and type.bits <= 16):
+    if not (dialect().has_x86_packs and x.type in (F32, F64) and type.bits <= 16):
         return False
     is_power_of_two = x.width.bit_count() == 1
     return is_power_of_two and x.width * type.size >= dialect().vector_bytes
@@ -44,16 +46,18 @@ def narrowed(x: Lanes, type: Type, to_nearest: bool) -> Lanes:
 
 
 def _converted(x: Lanes, to_nearest: bool) -> Lanes:
-    template = _CONVERSIONS[dialect().vector_bytes]
-    return _called(template.format(name="cvt" if to_nearest else "cvtt", x=x.typed), I32)
+    template, name = _CONVERSIONS[dialect().vector_bytes, x.type], "cvt" if to_nearest else "cvtt"
+    width = dialect().vector_bytes // x.type.size
+    vectors = (x[at : at + width] for at in range(0, x.width, width))
+    return concatenate([_called(template.format(name=name, x=v.typed), I32, width) for v in vectors])
 
 
 def _packed_in_pairs(vectors: list[Lanes], type: Type) -> list[Lanes]:
     name = f"pack{'ss' if type.kind == 'int' else 'us'}{'wb' if type.bits == 8 else 'dw'}"
     template, pairs = _PACKS[dialect().vector_bytes], zip(vectors[::2], vectors[1::2], strict=True)
-    return [_called(template.format(name=name, a=a.typed, b=b.typed), type) for a, b in pairs]
+    calls = (template.format(name=name, a=a.typed, b=b.typed) for a, b in pairs)
+    return [_called(call, type, dialect().vector_bytes // type.size) for call in calls]
 
 
-def _called(intrinsic: str, result: Type) -> Lanes:
-    width = dialect().vector_bytes // result.size
+def _called(intrinsic: str, result: Type, width: int) -> Lanes:
     return Lanes(result, width, (assign(f"call {result.ir(width)} @llvm.x86.{intrinsic}"),))

@@ -29,6 +29,8 @@ class Dialect:
     """On many of its cores, additions and multiply-adds run in different units."""
     ieee_extrema: bool = False
     """Its float maximum and minimum keep any NaN, and put -0 below +0."""
+    rounds: bool = False
+    """It rounds a float to a whole number in one instruction: up, down or to the nearest even."""
     saturates: bool = False
     """Its conversions from float to integer clamp, and give 0 for NaN."""
     has_x86_packs: bool = False

@@ -34,6 +34,7 @@ SCALAR = ArmTarget(
     vector_bytes=0,
     quiets_before_extremum=True,
     ieee_extrema=True,
+    rounds=True,
     saturates=True,
     fused_bits=(32, 64),
 )

@@ -42,6 +42,7 @@ SSE4 = replace(
     features=("sse4.2", "popcnt"),
     vector_bytes=16,
     converts_int64=False,
+    rounds=True,
     store_fence="llvm.x86.sse.sfence",
 )
 AVX2 = replace(

@@ -7,8 +7,8 @@ a step before that kernel, for inputs whose adjacent elements lie across those r
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple
 
 from lanewise.kernels.access import SHUFFLED_STEPS, Access, PixelAccess, storage_type
@@ -334,7 +334,7 @@ class MapKernel:
             with when(stop - start < self.tile):
                 row.one_by_one(start, stop)
             with otherwise():
-                row.in_tiles(start, stop)
+                row.with_fixed_inputs().in_tiles(start, stop)
 
     def _unroll_period(self, number: int, arguments: MapArguments[Lanes, Pointer]) -> Pointer:
         """Copies one period and one tile more, so that a tile can be read from any phase."""
@@ -361,6 +361,20 @@ class _MapRow:
     kernel: MapKernel
     arguments: MapArguments[Lanes, Pointer]
     pointers: list[Pointer]
+    fixed: Mapping[int, Lanes] = field(default_factory=dict)
+    """The inputs that are the same in every tile."""
+
+    def with_fixed_inputs(self) -> _MapRow:
+        """LLVM cannot take a load out of a loop that stores, nor the work that depends on it."""
+        kernel = self.kernel
+        # One lane stretches to any width, but the several lanes of a pixel or a complex do not.
+        is_plain = all(type(x) is Access and x.format.parts == 1 for x in kernel.accesses)
+        fixed = {
+            number: access.load(at, constant(0, I64), 1 if is_plain else kernel.tile)
+            for number, (access, at) in enumerate(zip(kernel.inputs, self.pointers, strict=False))
+            if access.step == 0
+        }
+        return replace(self, fixed=fixed)
 
     def one_by_one(self, start: Lanes, stop: Lanes) -> None:
         for position in loop(start, stop):
@@ -461,8 +475,12 @@ class _MapRow:
         inputs = []
         for number, access in enumerate(kernel.inputs):
             place = self._place(number, phase if number == kernel.periodic else position)
-            inputs.append(access.load(place, arguments.strides[number][-1], width))
-        return apply_body(kernel.body, *inputs, *arguments.parameters)
+            stride = arguments.strides[number][-1]
+            inputs.append(
+                self.fixed[number] if number in self.fixed else access.load(place, stride, width)
+            )
+        results = apply_body(kernel.body, *inputs, *arguments.parameters)
+        return tuple(x.spread(width) if x.width == 1 else x for x in results)
 
     def _store(self, position: Lanes, results: _Results) -> None:
         pairs = zip(self.kernel.outputs, results, strict=True)

@@ -10,11 +10,11 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lanewise.formats import Format, Rounding
+from lanewise.formats import Format
 from lanewise.kernels import elementary
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.floats import decode, encode
-from lanewise.kernels.rounding import round_for_truncation
+from lanewise.kernels.rounding import whole
 from lanewise.kernels.ufuncs.division import float_divmod, float_fmod, integer_divmod, integer_fmod
 from lanewise.lang import (
     MASK,
@@ -25,6 +25,8 @@ from lanewise.lang import (
     clamp,
     constant,
     copysign,
+    dialect,
+    ieee_extremum,
     isfinite,
     isnan,
     maximum,
@@ -53,6 +55,10 @@ _WEIGHTS = {
     **dict.fromkeys(("floor_divide", "remainder", "fmod"), 32),
 }
 
+# An operand that is the same in every lane stays a single lane, so that the work on it alone is
+# done once, before the loop.
+_QUICKER_WITH_A_NUMBER = frozenset({"maximum", "minimum", "floor_divide", "remainder"})
+
 
 @dataclass(frozen=True)
 class Ufunc:
@@ -70,7 +76,9 @@ class Ufunc:
     def __call__(self, *operands: Lanes) -> Lanes:
         width = max(operand.width for operand in operands)
         formats = zip(operands, self.given, self.promoted, strict=True)
-        stored = [Cast(given, promoted)(x).spread(width) for x, given, promoted in formats]
+        stored = [Cast(given, promoted)(x) for x, given, promoted in formats]
+        if self.name not in _QUICKER_WITH_A_NUMBER:
+            stored = [x.spread(width) for x in stored]
         if self.name == "where":
             return where(stored[0] != 0, *stored[1:])
         values = [_value_of(*pair) for pair in zip(stored, self.promoted, strict=True)]
@@ -108,22 +116,31 @@ def _compare(compare: LaneFunction, a: Lanes, b: Lanes) -> Lanes:
 
 def _float_maximum(a: Lanes, b: Lanes) -> Lanes:
     """Any NaN gives NaN, and +0 is above -0."""
-    of_equals = (a.view(a.type.signed) & b.view(b.type.signed)).view(a.type)
-    return where(a == b, of_equals, where((a > b) | isnan(a), a, b))
+    if dialect().ieee_extrema:
+        return ieee_extremum(a, b, greatest=True)
+    if a.width != b.width:
+        number, x = sorted((a, b), key=lambda each: each.width)
+        # `maximum` gives x for a tie or a NaN. Adding -0 changes nothing, and +0 only a -0.
+        return maximum(number, x) + where(isnan(number) | (number == 0), number, -0.0)
+    # The two orders differ only for zeros and NaN. All the bits of either keep a NaN one.
+    first, second = (x.view(a.type.unsigned) for x in (maximum(a, b), maximum(b, a)))
+    return ((first | second) & ~((first ^ second) & (1 << (a.type.bits - 1)))).view(a.type)
 
 
 def _float_minimum(a: Lanes, b: Lanes) -> Lanes:
-    of_equals = (a.view(a.type.signed) | b.view(b.type.signed)).view(a.type)
-    return where(a == b, of_equals, where((a < b) | isnan(a), a, b))
+    if dialect().ieee_extrema:
+        return ieee_extremum(a, b, greatest=False)
+    number, x = sorted((a, b), key=lambda each: each.width)
+    if number.width < x.width:
+        other = where(isnan(number) | (number == 0), number, 0)
+    else:
+        other = minimum(x, number)
+    return (minimum(number, x).view(x.type.unsigned) | other.view(x.type.unsigned)).view(x.type)
 
 
 def _float_clip(x: Lanes, low: Lanes, high: Lanes) -> Lanes:
     """A zero that equals a bound keeps its own sign."""
     return where(isnan(low) | isnan(high), low + high, clamp(x, low, high))
-
-
-def _rounding(rounding: Rounding) -> LaneFunction:
-    return lambda x: copysign(round_for_truncation(x, rounding), x)
 
 
 def _shift_left(x: Lanes, count: Lanes) -> Lanes:
@@ -212,10 +229,10 @@ _ON_FLOATS: dict[str, LaneFunction] = _ON_BOTH | {
     "minimum": _float_minimum,
     "clip": _float_clip,
     "sqrt": sqrt,
-    "floor": _rounding("down"),
-    "ceil": _rounding("up"),
-    "rint": _rounding("nearest_even"),
-    "trunc": lambda x: copysign(round_for_truncation(abs(x), "down"), x),
+    "floor": lambda x: whole(x, "down"),
+    "ceil": lambda x: whole(x, "up"),
+    "rint": lambda x: whole(x, "nearest_even"),
+    "trunc": lambda x: copysign(whole(abs(x), "down"), x),
     "isnan": isnan,
     "isfinite": isfinite,
     "signbit": signbit,

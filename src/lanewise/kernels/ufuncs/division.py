@@ -18,12 +18,14 @@ from lanewise.lang import (
     F64,
     I32,
     Lanes,
+    Type,
     Variable,
     any_lane,
     constant,
     copysign,
     dialect,
     isfinite,
+    leading_zeros,
     maximum,
     minimum,
     where,
@@ -58,8 +60,10 @@ def integer_fmod(a: Lanes, b: Lanes) -> Lanes:
 
 def _divide_unsigned(a: Lanes, b: Lanes) -> Lanes:
     """CPUs divide vectors of floats only. A float with bits to spare gives the exact quotient."""
-    if dialect().scalar_lanes or (a.type.bits == 64 and a.width == 1):
+    if dialect().scalar_lanes or (a.type.bits == 64 and a.width == b.width == 1):
         return a // b
+    if b.width == 1 < a.width and a.type.bits < 64:
+        return _divide_by_number(a, b)
     if a.type.bits == 64:
         # Below 2^52, an integer is the fraction of a float of that size.
         x, y = ((each | _TWO_TO_52).view(F64) - 2.0**52 for each in (a, b))
@@ -71,8 +75,20 @@ def _divide_unsigned(a: Lanes, b: Lanes) -> Lanes:
     return (a.to(I32).to(F32) / b.to(I32).to(F32)).to(I32).to(a.type)
 
 
+def _divide_by_number(a: Lanes, b: Lanes) -> Lanes:
+    """Granlund and Montgomery, "Division by invariant integers using multiplication" (1994)."""
+    bits, wide = a.type.bits, Type("uint", 2 * a.type.bits)
+    length = bits - leading_zeros(b - 1)
+    excess = (constant(1, wide) << length.to(wide)) - b.to(wide)
+    factor = ((excess << bits) // b.to(wide) + 1).to(a.type)
+    high = ((a.to(wide) * factor.spread(a.width).to(wide)) >> bits).to(a.type)
+    first = minimum(length, 1)
+    return (high + ((a - high) >> first)) >> (length - first)
+
+
 def float_divmod(a: Lanes, b: Lanes) -> Division:
     """Python's algorithm, which NumPy shares. Division by zero gives `a / b` and NaN."""
+    a, b = a.spread(max(a.width, b.width)), b.spread(max(a.width, b.width))
     truncated = float_fmod(a, b)
     wraps = (truncated != 0) & ((b < 0) ^ (truncated < 0))
     remainder = where(truncated == 0, copysign(0, b), where(wraps, truncated + b, truncated))
