@@ -93,6 +93,23 @@ class Access:
         for lane in range(lanes.width // parts):
             (at + self.stride(stride) * lane).store(lanes[lane * parts : (lane + 1) * parts])
 
+    def load_channels(self, at: Pointer, width: int) -> list[Lanes]:
+        """The `step` interleaved arrays of which this is the first."""
+        type, count = storage_type(self.format), self.step or 1
+        if type.size < 4:
+            # LLVM has short sequences for narrow channels, if it sees a single load of them all.
+            pixels = at.load(type, width * count)
+        else:
+            lanes, at = min(width, dialect().vector_bytes // type.size), at.with_ordered_loads()
+            starts = range(0, width * count * type.size, lanes * type.size)
+            pixels = _joined([(at + start).load(type, lanes) for start in starts])
+        return [self.in_byte_order(pixels[n : width * count : count]) for n in range(count)]
+
+    def store_channels(self, at: Pointer, channels: Sequence[Lanes]) -> None:
+        count, width = len(channels), channels[0].width
+        order = [channel * width + lane for lane in range(width) for channel in range(count)]
+        at.store(self.in_byte_order(_joined(channels).shuffle(order)))
+
     def prefetch(self, at: Pointer, width: int, distance: Lanes | int, level: int = 1) -> None:
         """Prefetches `width` elements from `distance` bytes ahead."""
         if self.step == 1:
@@ -218,7 +235,11 @@ def _picked(at: Pointer, type: Type, offsets: Sequence[int]) -> Lanes:
     width = power_of_two(min(stop - low, dialect().vector_bytes // type.size))
     starts = [min(start, stop - width) for start in range(low, stop, width)]
     pieces = [(at + start * type.size).load(type, width) for start in starts]
-    pieces += pieces[-1:] * (next_power_of_two(len(pieces)) - len(pieces))
     numbers = [(offset - low) // width for offset in offsets]
     order = [n * width + offset - starts[n] for n, offset in zip(numbers, offsets, strict=True)]
-    return concatenate(pieces).shuffle(order)
+    return _joined(pieces).shuffle(order)
+
+
+def _joined(pieces: Sequence[Lanes]) -> Lanes:
+    """The last piece is repeated up to a power of two, because LLVM takes other vectors apart."""
+    return concatenate([*pieces, *pieces[-1:] * (next_power_of_two(len(pieces)) - len(pieces))])

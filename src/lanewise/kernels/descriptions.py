@@ -123,8 +123,13 @@ class Stages(NamedTuple):
         for step in self.steps:
             made = step.description.outputs(*(x.layout(layouts[x.array]) for x in step.inputs))
             for (array, view), layout in zip(step.outputs, made, strict=True):
-                whole = layout if view is None else Layout.dense(view.base, layout.format)
-                layouts.setdefault(array, whole)
+                if view is not None:
+                    # An array that is written a channel at a time is ordered as its input is.
+                    is_by_channel = sum(x.array == array for x in step.outputs) > 1
+                    read = (layouts[x.array] for x in step.inputs if is_by_channel)
+                    order = next((x.order for x in read if x.shape == view.base), None)
+                    layout = Layout.dense(view.base, layout.format, order)
+                layouts.setdefault(array, layout)
         return layouts
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.body import Body, apply_body
 from lanewise.kernels.reducer import SHORT_LENGTH, Counts, Elements, Order, Reducer, Tally
-from lanewise.lang import U8, Lanes, Variable, any_lane, when
+from lanewise.lang import I64, U8, Lanes, Variable, any_lane, constant, loop, redone, stack_buffer, when
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,43 @@ class OnStore(Wrapper):
     def finish(self, state: Any, counts: Counts) -> tuple[Lanes, ...]:
         parameters = [counts.parameters[number] for number in self.parameters]
         return apply_body(self.body, *self.inner.finish(state, counts), *parameters)
+
+
+@dataclass(frozen=True)
+class Unrolled:
+    """A body that reduces its operands, which are the few slices of an axis."""
+
+    reducer: Reducer[Any]
+    length: int
+
+    @property
+    def weight(self) -> int:
+        return 8 * self.length
+
+    def __call__(self, *operands: Lanes) -> tuple[Lanes, ...]:
+        whole, width = self.reducer, max(x.width for x in operands)
+        terms, fast = [x.spread(width) for x in operands], whole.subtotal or whole
+        state = reduce(fast.merge, (fast.lift(Elements((x,))) for x in terms))
+        state = state if fast is whole else whole.widen(state, self.length)
+        return tuple(redone(whole.needs_recount(state), self._finish(state), self._recount, *terms))
+
+    def _recount(self, *terms: Lanes) -> tuple[Lanes, ...]:
+        tally = self.reducer.tally
+        assert tally is not None
+        memory, size = stack_buffer(8 * tally.words), terms[0].type.size
+        spilled = stack_buffer(size * len(terms))
+        for number, term in enumerate(terms):
+            (spilled + size * number).store(term)
+        for word in loop(0, tally.words):
+            (memory + word * 8).store(constant(0, I64))
+        for number in loop(0, len(terms)):
+            term = (spilled + number * size).load(terms[0].type)
+            tally.add(memory, self.reducer.lift(Elements((term,))), 0, are_elements=True)
+        tally.carry(memory)
+        return self._finish(tally.state(memory))
+
+    def _finish(self, state: Any) -> tuple[Lanes, ...]:
+        return self.reducer.finish(state, Counts(constant(self.length, I64), constant(0, I64)))
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,13 @@ from lanewise.kernels.planner.pipeline import Pipeline
 
 # A temporary costs a store, a load for each reader, and another loop. This many instructions that
 # are computed again cost about as much. The bound also keeps the work linear in the graph's size.
-_MOST_RECOMPUTED = 12
+_MOST_RECOMPUTED = 32
 _LOAD_WEIGHT = 2
 # A kernel of more calls than this spills its registers, and takes long to compile.
 _MOST_CALLS = 128
 _LEAST_REPEATS = 16
+# A kernel computes up to this many channels of a pixel side by side, if there are enough pixels.
+_MOST_CHANNELS, _LEAST_PIXELS = 4, 64
 
 
 class _Read(NamedTuple):
@@ -56,7 +58,7 @@ class _MapDraft:
     shape: tuple[int, ...]
     level: int
     swapped: bool = False
-    stores: list[tuple[TracedValue, Use]] = field(default_factory=list)
+    stores: list[tuple[_Read, Use]] = field(default_factory=list)
     calls: int = 0
 
 
@@ -70,6 +72,7 @@ class _Joiner:
         self._order = {call: number for number, call in enumerate(self._calls)}
         self._readers = Counter([*results, *(x for call in self._calls for x in call.operands)])
         self._costs = self._costs_of_recomputing()
+        self._by_channel = _values_by_channel(self._calls)
         self._numbers = count(len(inputs))
         self._arrays = {value: number for number, value in enumerate(inputs)}
         """The array of each value that is in memory."""
@@ -133,7 +136,7 @@ class _Joiner:
             (base,) = call.operands
             if _is_worth_packing(work.view, [view for _, view in self._sites[value]]):
                 draft = self._storers[value] = self._draft(value.layout, self._level_of(value))
-                draft.stores.append((value, Use(self._array_of(value))))
+                draft.stores.append((_whole(value), Use(self._array_of(value))))
                 self._sites[value] = {(draft, IndexMap.whole(draft.shape)): None}
                 self._levels.pop(value, None)
             self._sites[base] |= {(at, work.view.then(x)): None for at, x in self._sites[value]}
@@ -155,9 +158,11 @@ class _Joiner:
         sites: dict[tuple[_MapDraft, IndexMap], None] = {}
         for value in call.results:
             if self._must_store(value):
-                draft = self._storers[value] = self._storer_of(value)
-                draft.stores.append((value, Use(self._array_of(value))))
-                sites[draft, IndexMap.whole(draft.shape)] = None
+                whole = IndexMap.whole(value.layout.shape)
+                views = _channels_of(whole) if value in self._by_channel else [whole]
+                draft = self._storers[value] = self._storer_of(value, views)
+                draft.stores += [(_Read(value, x), _use(self._array_of(value), x)) for x in views]
+                sites |= {(draft, view): None for view in views}
             else:
                 sites |= self._sites[value]
         for draft, view in sites:
@@ -174,27 +179,26 @@ class _Joiner:
         if not cost:
             return False
         # An index must be checked even where a view leaves its element out.
-        if value.call and _tables_of(value.call) and not all(view.is_whole for _, view in sites):
+        if value.call and _tables_of(value.call) and not _are_all_of([view for _, view in sites]):
             return True
         # Work on a smaller array would be repeated wherever that array is broadcast.
         if any(view.repeats for _, view in sites):
             return True
         if cost > _MOST_RECOMPUTED and any(draft.calls >= _MOST_CALLS for draft, _ in sites):
             return True
-        return cost * (len(sites) - 1) > 2 * _MOST_RECOMPUTED or (
-            cost > _MOST_RECOMPUTED and len(sites) > 1
-        )
+        # Different slices of an axis share no element, so they count as one.
+        copies = len({(draft, _unplaced(view)) for draft, view in sites})
+        return cost * (copies - 1) > _MOST_RECOMPUTED
 
-    def _storer_of(self, value: TracedValue) -> _MapDraft:
+    def _storer_of(self, value: TracedValue, views: Sequence[IndexMap]) -> _MapDraft:
         """The first kernel that reads the value, if it can store it too, or else an earlier one."""
-        level = self._level_of(value)
+        level, layout = self._level_of(value), value.layout._replace(shape=views[0].shape)
         first = [site for site in self._sites[value] if site[0].level == level - 1]
-        if len(first) == 1 and self._levels.get(value, 0) < level:
-            (draft, view), layout = first[0], value.layout
-            is_open = self._open.get((layout.shape, level - 1, layout.swapped)) is draft
-            if is_open and view.is_whole and draft.calls < _MOST_CALLS:
+        draft = self._open.get((layout.shape, level - 1, layout.swapped))
+        if draft and first and self._levels.get(value, 0) < level and draft.calls < _MOST_CALLS:
+            if all(at is draft and view in views for at, view in first):
                 return draft
-        return self._draft(value.layout, level)
+        return self._draft(layout, level)
 
     def _visit_pieces(self, call: TracedCall, work: Assembled) -> None:
         (value,) = call.results
@@ -230,7 +234,7 @@ class _Joiner:
         self._levels[value] = max(level, self._levels.get(value, 0))
 
     def _store(self, value: TracedValue, use: Use, draft: _MapDraft) -> None:
-        draft.stores.append((value, use))
+        draft.stores.append((_whole(value), use))
         draft.calls += 1
         self._sites[value][draft, IndexMap.whole(draft.shape)] = None
 
@@ -291,8 +295,8 @@ class _Joiner:
     def _map_step(self, draft: _MapDraft) -> Step:
         """One `Map` that computes what the draft stores from the values that are in memory."""
         # The stores were found last to first, but a lone kernel should write the results in turn.
-        values, outputs = zip(*sorted(draft.stores, key=lambda x: x[1].array), strict=True)
-        wanted = [self._through_views(_whole(value), draft) for value in values]
+        stored, outputs = zip(*sorted(draft.stores, key=lambda x: x[1].array), strict=True)
+        wanted = [self._through_views(read, draft) for read in stored]
         operands: dict[tuple[TracedCall, IndexMap], list[_Read]] = {}
         leaves: dict[_Read, None] = {}
         pending = list(wanted)
@@ -326,7 +330,7 @@ class _Joiner:
             numbers |= {x: n for n, x in enumerate(computed, total) if x not in leaves}
             total += len(call.results)
         body = BodyChain(tuple(chain), tuple(numbers[read] for read in wanted))
-        formats = tuple(value.layout.format for value in values)
+        formats = tuple(read.value.layout.format for read in stored)
         return Step(
             Map(body, formats, tuple(parameters), None, draft.swapped, tuple(x for _, x in tables)),
             self._uses(reads) + tuple(self._use_of(table) for table, _ in tables),
@@ -375,6 +379,52 @@ def _tables_of(call: TracedCall) -> Sequence[TracedValue]:
 
 def _whole(value: TracedValue) -> _Read:
     return _Read(value, IndexMap.whole(value.layout.shape))
+
+
+def _values_by_channel(calls: Sequence[TracedCall]) -> set[TracedValue]:
+    """Those of a few channels that depend on something computed for each pixel, such as its norm.
+
+    A kernel over the pixels stores them a channel at a time, and so computes that only once.
+    """
+    found: set[TracedValue] = set()
+    for call in calls:
+        layout = call.results[0].layout
+        if not isinstance(call.description, Map) or len(layout.shape) < 2 or layout.swapped:
+            continue
+        *pixels, channels = layout.shape
+        if not (1 < channels <= _MOST_CHANNELS and math.prod(pixels) >= _LEAST_PIXELS):
+            continue
+        for value, view in _reads_of(call):
+            is_per_pixel = view.axes[-1].base is None and value.layout.size == math.prod(pixels)
+            if value in found or (is_per_pixel and _is_elementwise(value)):
+                found.update(call.results)
+    return found
+
+
+def _is_elementwise(value: TracedValue) -> bool:
+    while value.call is not None and isinstance(value.call.description, Viewed):
+        (value,) = value.call.operands
+    return isinstance(value.call and value.call.description, Map)
+
+
+def _channels_of(whole: IndexMap) -> list[IndexMap]:
+    starts = ((*whole.starts[:-1], channel) for channel in range(whole.base[-1]))
+    return [IndexMap(whole.base, start, whole.axes[:-1]) for start in starts]
+
+
+def _are_all_of(views: Sequence[IndexMap]) -> bool:
+    """Whether each view is the whole of its base, or they are all of its channels."""
+    if all(view.is_whole for view in views):
+        return True
+    whole = IndexMap.whole(views[0].base)
+    is_few = bool(whole.base) and whole.base[-1] <= _MOST_CHANNELS
+    return is_few and set(views) == set(_channels_of(whole))
+
+
+def _unplaced(view: IndexMap) -> IndexMap:
+    """The view, moved to the start of each axis of the base of which it takes one position."""
+    moving = {axis.base for axis in view.axes}
+    return replace(view, starts=tuple(x * (n in moving) for n, x in enumerate(view.starts)))
 
 
 def _is_worth_packing(view: IndexMap, readers: Sequence[IndexMap]) -> bool:

@@ -16,7 +16,7 @@ from lanewise.kernels.body import IDENTITY
 from lanewise.kernels.cast import Cast
 from lanewise.kernels.descriptions import Description, Map, Operands, Stages, Step, Use
 from lanewise.kernels.footprint import Footprint, elements_of
-from lanewise.kernels.indexing import Box
+from lanewise.kernels.indexing import Box, IndexMap
 from lanewise.kernels.launch import (
     InnerLaunch,
     Launch,
@@ -140,7 +140,7 @@ class PipelineSchedule(Schedule[PipelineConfig]):
 
     def _becomes_a_view(self, step: Step) -> bool:
         """A copy that only reshapes an input is dropped if the input's strides allow that."""
-        if getattr(step.description, "body", None) != IDENTITY:
+        if not _is_copy(step):
             return False
         (read,), (array, view) = step.inputs, step.outputs[0]
         if view is None or array in self._given or read.array >= len(self._inputs):
@@ -215,24 +215,37 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         tile = each.tile(index)
         offsets, end = place_temporaries([[node] for node in each.nodes], each.tile_bytes(tile))
 
-        def operand(port: Port, work: Box) -> Operand:
-            view = port.view.sliced(elements_of(port.reaches, work, port.view.shape))
-            if (box := tile.temporaries.get(port.array)) is None:
-                return view.operand(arrays[port.array])
-            whole = self._layouts[port.array]
+        places = dict(arrays)
+        for array, box in tile.temporaries.items():
+            whole = self._layouts[array]
             dense = Layout.dense(tuple(map(len, box)), whole.format, whole.order, whole.swapped)
-            place = Operand(_TILE_SCRATCH + offsets[port.array], dense)
-            return view.within(box).operand(place)
+            places[array] = Operand(_TILE_SCRATCH + offsets[array], dense)
 
-        operands = {x: [operand(port, work) for port in x.ports] for x, work in tile.work.items()}
+        def view_of(port: Port, work: Box) -> IndexMap:
+            view = port.view.sliced(elements_of(port.reaches, work, port.view.shape))
+            box = tile.temporaries.get(port.array)
+            return view if box is None else view.within(box)
+
+        # Away from its edges, a padded or joined array is only a view of what was copied into it.
+        writers, operands = Counter(x.array for node in tile.work for x in node.outputs), {}
+        for node, work in tile.work.items():
+            views = [view_of(port, work) for port in node.ports]
+            own = [view.operand(places[x.array]) for view, x in zip(views, node.ports, strict=True)]
+            array = node.outputs[0].array
+            is_alone = array in tile.temporaries and writers[array] == 1
+            if is_alone and _is_copy(node.step) and node.inputs[0].array < len(self._inputs):
+                if (layout := views[-1].base_layout(own[0].layout)) is not None:
+                    places[array] = Operand(own[0].address, layout)
+                    continue
+            operands[node] = own
         copies, end = self._shared_copies(operands, end)
         for source, copy in copies.items():
             format = source.layout.format
             schedule = Map(Cast(format, format), (format,)).schedule(self._target, [source], [copy])
             yield from (replace(x, scratch=end) for x in schedule.launches(schedule.choose()))
-        for node, work in tile.work.items():
-            part = node.step.description.part(work, *(port.layout for port in node.inputs))
-            own = [copies.get(x, x) for x in operands[node]]
+        for node, own in operands.items():
+            part = node.step.description.part(tile.work[node], *(x.layout for x in node.inputs))
+            own = [copies.get(x, x) for x in own]
             yield from self._step_launches(node, part, own, _TILE_SCRATCH + end)
 
     def _shared_copies(
@@ -258,13 +271,15 @@ class PipelineSchedule(Schedule[PipelineConfig]):
         self, node: BoundStep, description: Description, operands: Operands, scratch: Address
     ) -> list[Launch]:
         """The launches of a step or of a part of it, whose own scratch memory is at `scratch`."""
-        own = [Operand(Address(number), x.layout) for number, x in enumerate(operands)]
+        # The arrays are numbered anew, so that a temporary is not taken for the step's own scratch.
+        numbers = {x.address.array: number for number, x in enumerate(operands)}
+        own = [Operand(Address(numbers[at.array], at.offset), layout) for at, layout in operands]
         count = len(node.inputs)
         schedule = description.schedule(self._target, own[:count], own[count:])
         launches = schedule.launches(schedule.choose())
         while node.only_checks and STATUS not in launches[-1].words:
             launches.pop()
-        places = {number: operand.address for number, operand in enumerate(operands)}
+        places = {number: Address(array) for array, number in numbers.items()}
         places |= {SCRATCH.array: scratch, STATUS.array: STATUS}
 
         def placed(word: Any) -> Any:
@@ -278,6 +293,11 @@ class PipelineSchedule(Schedule[PipelineConfig]):
             )
             for x in launches
         ]
+
+
+def _is_copy(step: Step) -> bool:
+    work = step.description
+    return isinstance(work, Map) and work.body == IDENTITY and not work.swapped
 
 
 def _next(index: Sequence[int], axis: int) -> list[int]:

@@ -146,18 +146,23 @@ class MapSchedule(Schedule[MapConfig]):
         periodic = self._shared_input() if unrolls else None
         tile = self._tile(periodic)
         legal = self._variants(tile, periodic)
-        if "aligned" not in legal or self._row_length(periodic) < tuning.long_row:
+        if self._target.is_device or self._row_length(periodic) < tuning.long_row:
             return MapConfig(legal[0], tile, periodic)
         if "streamed" in legal and self._elements * self._sizes[-1] >= tuning.streamed_bytes:
             return MapConfig("streamed", tile, periodic, prefetches=True)
-        prefetches = self._elements * (self._sizes[0] + self._sizes[-1]) >= tuning.prefetched_bytes
-        return MapConfig("tiled" if self._is_heavy else "aligned", tile, periodic, prefetches)
+        strides = zip(self._sizes, self.nest.loops[-1].strides, strict=True)
+        moved = self._elements * sum(size for size, stride in strides if stride)
+        aligns = "aligned" in legal and not self._is_heavy
+        prefetches = tile > 1 and moved >= tuning.prefetched_bytes
+        return MapConfig("aligned" if aligns else "tiled", tile, periodic, prefetches)
 
     def kernel(self, config: MapConfig) -> MapKernel:
         accesses = self._accesses(config.periodic)
         inputs, outputs = accesses[: self._first_output], accesses[self._first_output :]
         distance = self._target.tuning.prefetch_distance * config.prefetches
-        are_adjacent = all(access.step == 1 for access in outputs)
+        interleaved = self._interleaved(accesses) if config.tile > 1 else ()
+        grouped = {number - len(inputs) for group in interleaved for number in group}
+        are_adjacent = all(x.step == 1 or n in grouped for n, x in enumerate(outputs))
         return MapKernel(
             self._body,
             inputs,
@@ -167,6 +172,7 @@ class MapSchedule(Schedule[MapConfig]):
             config.periodic,
             distance,
             buffers_ends=self._is_heavy and are_adjacent and not self._target.is_device,
+            interleaved=interleaved,
         )
 
     def launches(self, config: MapConfig) -> list[Launch]:
@@ -200,6 +206,22 @@ class MapSchedule(Schedule[MapConfig]):
             accesses[periodic] = replace(accesses[periodic], step=1)
         return tuple(accesses)
 
+    def _interleaved(self, accesses: Sequence[Access]) -> tuple[tuple[int, ...], ...]:
+        """The sets of inputs, and of outputs, that are all the channels of the same pixels."""
+        starts, loops, groups = self.nest.starts, self.nest.loops, []
+        places = [
+            (starts[n], n < self._first_output, x, *(each.strides[n] for each in loops[:-1]))
+            for n, x in enumerate(accesses)
+        ]
+        for (start, *rest), access in zip(places, accesses, strict=True):
+            if type(access) is Access and access.format.parts == 1 and (access.step or 0) > 1:
+                wanted = [(start + n * access.format.size, *rest) for n in range(access.step or 0)]
+                if all(places.count(place) == 1 for place in wanted):
+                    groups.append(tuple(map(places.index, wanted)))
+        # Sliding windows could put an array in two sets.
+        members = [number for group in groups for number in group]
+        return tuple(groups) if len(set(members)) == len(members) else ()
+
     def _row_length(self, periodic: int | None) -> int:
         return self.nest.loops[-1].extent if periodic is None else self._elements
 
@@ -220,8 +242,11 @@ class MapSchedule(Schedule[MapConfig]):
         if self._target.is_device:
             tile = 1 if gathers else min(vector // min(sizes), 2 * vector // max(sizes))
         else:
-            is_narrow = gathers or weight_of(self._body) >= self._tuning.huge_body
-            tile = vector * (1 if is_narrow else self._tuning.vectors) // max(*sizes, 4)
+            is_huge = weight_of(self._body) >= self._tuning.huge_body
+            # A huge body mostly computes in the type of its inputs, whatever it ends in.
+            wide_inputs = [size for size in sizes[: self._first_output] if size >= 4 and is_huge]
+            vectors = 1 if gathers or is_huge else self._tuning.vectors
+            tile = vector * vectors // max(*(wide_inputs or sizes), 4)
         # Large steps leave fewer sizes of tile, and so fewer kernels to compile.
         while tile > self._row_length(periodic):
             tile //= 4
@@ -307,8 +332,10 @@ class MapKernel:
     """Whether the tiles at a row's ends go through the same loop as the others, into a buffer.
 
     The body is then compiled for one tile instead of up to three, which shortens the first call
-    if it is heavy. The elements of every output must be adjacent.
+    if it is heavy. The elements of every output must be adjacent, or interleaved.
     """
+    interleaved: tuple[tuple[int, ...], ...] = ()
+    """Sets of arrays that fill memory between them, and so are loaded or stored together."""
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -426,7 +453,7 @@ class _MapRow:
         """
         tile, outputs = self.kernel.tile, self.kernel.outputs
         inputs, real = self.pointers[: -len(outputs)], self.pointers[-len(outputs) :]
-        sizes = [access.format.size for access in outputs]
+        sizes = [access.format.size * (access.step or 1) for access in outputs]
         buffers = [stack_buffer(len(ends) * tile * size) for size in sizes]
         for turn in loop(0, len(ends) + 1):
             is_end, end = turn < len(ends), where(turn == 0, ends[0], ends[-1])
@@ -436,11 +463,10 @@ class _MapRow:
             ]
             row = replace(self, pointers=inputs + written)
             row._middle(where(is_end, end, start), where(is_end, end + 1, stop), row._store)
+        buffered = replace(self, pointers=inputs + buffers)
+        numbers = range(len(inputs), len(self.pointers))
         return [
-            tuple(
-                access.load(buffer + turn * tile * size, constant(size, I64), tile)
-                for access, buffer, size in zip(outputs, buffers, sizes, strict=True)
-            )
+            tuple(buffered._load(numbers, constant(turn * tile, I64), tile).values())
             for turn in range(len(ends))
         ]
 
@@ -463,29 +489,44 @@ class _MapRow:
         kernel = self.kernel
         # A store that goes through the caches must read its line first.
         accesses = kernel.inputs if kernel.variant == "streamed" else kernel.accesses
+        channels = {group[0]: len(group) for group in kernel.interleaved}
         for number, access in enumerate(accesses):
             if number != kernel.periodic:
-                access.prefetch(
-                    self._place(number, position), kernel.tile, kernel.prefetch_distance
-                )
+                run = replace(access, step=1) if number in channels else access
+                width = kernel.tile * channels.get(number, 1)
+                run.prefetch(self._place(number, position), width, kernel.prefetch_distance)
 
     def _compute(self, position: Lanes, width: int, phase: Lanes | None = None) -> _Results:
-        kernel, arguments = self.kernel, self.arguments
-        phase = position % arguments.period if phase is None else phase
-        inputs = []
-        for number, access in enumerate(kernel.inputs):
-            place = self._place(number, phase if number == kernel.periodic else position)
-            stride = arguments.strides[number][-1]
-            inputs.append(
-                self.fixed[number] if number in self.fixed else access.load(place, stride, width)
-            )
-        results = apply_body(kernel.body, *inputs, *arguments.parameters)
+        kernel, arguments, known = self.kernel, self.arguments, dict(self.fixed)
+        if kernel.periodic is not None:
+            phase = position % arguments.period if phase is None else phase
+            known |= self._load([kernel.periodic], phase, width)
+        numbers = range(len(kernel.inputs))
+        known |= self._load([number for number in numbers if number not in known], position, width)
+        results = apply_body(kernel.body, *map(known.get, numbers), *arguments.parameters)
         return tuple(x.spread(width) if x.width == 1 else x for x in results)
 
+    def _load(self, numbers: Sequence[int], position: Lanes, width: int) -> dict[int, Lanes]:
+        accesses, strides, found = self.kernel.accesses, self.arguments.strides, {}
+        for group in self.kernel.interleaved:
+            if group[0] in numbers and width > 1:
+                channels = accesses[group[0]].load_channels(self._place(group[0], position), width)
+                found |= dict(zip(group, channels, strict=True))
+        for number in numbers:
+            if number not in found:
+                place = self._place(number, position)
+                found[number] = accesses[number].load(place, strides[number][-1], width)
+        return {number: found[number] for number in numbers}
+
     def _store(self, position: Lanes, results: _Results) -> None:
-        pairs = zip(self.kernel.outputs, results, strict=True)
-        for number, (access, result) in enumerate(pairs, len(self.kernel.inputs)):
-            access.store(self._place(number, position), self.arguments.strides[number][-1], result)
+        accesses, left = self.kernel.accesses, dict(enumerate(results, len(self.kernel.inputs)))
+        for group in self.kernel.interleaved:
+            if group[0] in left and left[group[0]].width > 1:
+                channels = [left.pop(number) for number in group]
+                accesses[group[0]].store_channels(self._place(group[0], position), channels)
+        for number, result in left.items():
+            stride = self.arguments.strides[number][-1]
+            accesses[number].store(self._place(number, position), stride, result)
 
     def _stream(self, position: Lanes, results: _Results) -> None:
         (access,), (result,) = self.kernel.outputs, results

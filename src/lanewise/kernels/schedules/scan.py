@@ -42,7 +42,10 @@ def scan_launch(target: Target, body: Body, axis: int, x: Operand, y: Operand) -
     width, depth = target.tuning.gathered_tile // 2, length
     if source.step == result.step == 1:
         width = target.tuning.map.vectors * target.vector_bytes // max(x.layout.format.size, 4)
-        depth = target.tuning.reduce.rows_per_visit
+        if lanes.extent * x.layout.format.size >= target.tuning.aligned_bytes:
+            depth = 1  # Long rows are read in the order of memory.
+        elif lanes.extent > width:
+            depth = target.tuning.reduce.rows_per_visit
     if target.is_device:
         width, depth = 1, length
     kernel = ScanKernel(body, source, result, power_of_two(min(width, lanes.extent)))

@@ -75,6 +75,12 @@ def word_of(scalar_type: Any, number: Any) -> int:
     return int.from_bytes(scalar_type(number).tobytes(), sys.byteorder)
 
 
+def shape_number(scalar: np.generic) -> TracedValue:
+    """A number that follows from the shapes. Equal ones are one value, and share their work."""
+    format, word = format_of(scalar.dtype), word_of(type(scalar), scalar)
+    return traced_call("", Map(FromWord(format), (format,), (word,)), ()).results[0]
+
+
 @lru_cache(maxsize=CACHED_STEPS)
 def _resolve(name: str, kinds: tuple[OperandKind, ...], first_word: int) -> _Resolved:
     *promoted, result = _promote(name, kinds)

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from lanewise.formats import format_of
-from lanewise.kernels.descriptions import Scan
+from lanewise.kernels.descriptions import Map, Scan
+from lanewise.kernels.exact_sum import exact_sum
 from lanewise.kernels.ufuncs import UFUNC_NAMES, Ufunc
+from lanewise.kernels.wrappers import Unrolled
 from lanewise.ops.fusion.functions.indexing import (
     as_type,
     checked,
@@ -20,6 +22,7 @@ from lanewise.ops.fusion.functions.indexing import (
     with_axes_after,
 )
 from lanewise.ops.fusion.functions.shapes import along, broadcast, ravel, view_by
+from lanewise.ops.fusion.promotion import shape_number
 from lanewise.ops.fusion.trace import traced_call
 from lanewise.ops.fusion.tracer import (
     FUNCTIONS,
@@ -35,6 +38,8 @@ from lanewise.ops.reduce import reduce_max, reduce_min, reduce_sum
 
 # An axis this short is reduced by elementwise work on its slices, which joins its neighbours.
 _MOST_UNROLLED = 4
+# So is a stack of a few frames, since its slices have long rows to load as vectors.
+_MOST_UNROLLED_ROWS, _LEAST_ROW = 16, 1024
 
 
 class Reduction:
@@ -90,9 +95,13 @@ class Reduction:
         added = fitting[0] if is_exact and fitting else dtype
         values = values if is_exact and fitting else values.astype(dtype, copy=False)
         # One addition of floats rounds only once, but two would round twice.
-        may_unroll = format_of(added).is_integer or self.length <= 2
-        if may_unroll and (total := self._unrolled("add", values.astype(added))) is not None:
-            return (total + added.type(0)).astype(dtype)
+        is_plain = format_of(added).is_integer or self.length <= 2
+        if is_plain and (slices := self._slices(values.astype(added))):
+            return (reduce(partial(apply, "add"), slices) + added.type(0)).astype(dtype)
+        if slices := self._slices(values.astype(added, copy=False)):
+            body = Unrolled(exact_sum(result, result), self.length)
+            terms = tuple(x.traced_value for x in slices)
+            return made(traced_call("reduce_sum", Map(body, (result,)), terms).results[0])
         exact: Tracer = reduce_sum(values, self.axes, keepdims=True, dtype=added)
         return exact.astype(dtype)
 
@@ -107,20 +116,23 @@ class Reduction:
         return apply(_EXTREMES[greatest], result, as_type(initial, values.dtype, is_traced=False))
 
     def _extreme(self, values: Tracer, greatest: bool, neutral: Any = False) -> Tracer:
-        if (result := self._unrolled(_EXTREMES[greatest], values)) is not None:
-            return result
+        if slices := self._slices(values):
+            return reduce(partial(apply, _EXTREMES[greatest]), slices)
         initial = None if self.length else neutral
         operator = reduce_max if greatest else reduce_min
         extreme: Tracer = operator(values, self.axes, keepdims=True, initial=initial)
         return extreme
 
-    def _unrolled(self, name: str, values: Tracer) -> Tracer | None:
-        if not 0 < self.length <= _MOST_UNROLLED or values.size == self.length > 1:
-            return None
+    def _slices(self, values: Tracer) -> list[Tracer]:
+        """One for each element of a result, or none if they would be too many."""
+        row = math.prod(values.shape[max(self.axes, default=0) + 1 :])
+        most = _MOST_UNROLLED_ROWS if row >= _LEAST_ROW else _MOST_UNROLLED
+        if not 0 < self.length <= most or values.size == self.length > 1:
+            return []
         parts = [values]
         for axis in self.axes:
             parts = [along(x, axis, slice(n, n + 1)) for x in parts for n in range(x.shape[axis])]
-        return reduce(partial(apply, name), parts)
+        return parts
 
     def _masked(self, values: Tracer, neutral: Any) -> Tracer:
         return values if self.mask is None else apply("where", self.mask, values, neutral)
@@ -145,9 +157,10 @@ _EXTREMES = "minimum", "maximum"
 
 def _divided(total: Tracer, count: Any, dtype: Any = None) -> Tracer:
     """NumPy divides by an integer of 64 bits, in float64, and then rounds to the total's type."""
-    is_small = type(count) is not Tracer and np.float32(count) == count
-    if total.dtype == np.float32 and dtype is None and is_small:
-        return total / np.float32(count)  # Rounding twice gives the same.
+    if type(count) is not Tracer:
+        # For a small count, float32 gives the same as rounding twice.
+        is_small = total.dtype == np.float32 and dtype is None and np.float32(count) == count
+        count = made(shape_number((np.float32 if is_small else np.float64)(count)))
     return apply("divide", total, count).astype(dtype or total.dtype)
 
 
