@@ -49,6 +49,11 @@ class Cast:
     saturate: bool = False
     truncate: bool = False
 
+    @property
+    def weight(self) -> int:
+        """A plain copy takes no instruction."""
+        return 0 if self == Cast(self.source, self.source, self.rounding) else 4
+
     def __call__(self, x: Lanes) -> Lanes:
         source, target = self.source, self.target
         if source.kind == "complex" and target.kind == "bool":

@@ -49,7 +49,9 @@ def _converted(x: Lanes, to_nearest: bool) -> Lanes:
     template, name = _CONVERSIONS[dialect().vector_bytes, x.type], "cvt" if to_nearest else "cvtt"
     width = dialect().vector_bytes // x.type.size
     vectors = (x[at : at + width] for at in range(0, x.width, width))
-    return concatenate([_called(template.format(name=name, x=v.typed), I32, width) for v in vectors])
+    return concatenate(
+        [_called(template.format(name=name, x=v.typed), I32, width) for v in vectors]
+    )
 
 
 def _packed_in_pairs(vectors: list[Lanes], type: Type) -> list[Lanes]:

@@ -22,8 +22,9 @@ class MapTuning(NamedTuple):
     heavy_body: int = 32
     """Aligned stores gain nothing for a body of this many instructions, and its copies take long to
     compile. So it gets no extra tile to align them, and its end tiles share the main loop."""
-    huge_body: int = 200
-    """A body of this many instructions fills the registers with one vector."""
+    huge_body: int = 1200
+    """A body of this many instructions gets one vector, which is quicker to compile. A shorter one
+    gains more from several chains of dependent work than it loses by spilling registers."""
     repeated_rows: int = 8
     """This many short rows make it worth unrolling an input that they all share."""
     transposed_run_bytes: int = 512

@@ -35,8 +35,7 @@ from lanewise.kernels.planner.pipeline import Pipeline
 
 # A temporary costs a store, a load for each reader, and another loop. This many instructions that
 # are computed again cost about as much. The bound also keeps the work linear in the graph's size.
-_MOST_RECOMPUTED = 32
-_LOAD_WEIGHT = 2
+_MOST_RECOMPUTED = 24
 # A kernel of more calls than this spills its registers, and takes long to compile.
 _MOST_CALLS = 128
 _LEAST_REPEATS = 16
@@ -104,9 +103,9 @@ class _Joiner:
         def cost_of(operand: TracedValue, reader: TracedCall) -> float:
             if operand.layout.size == 1 < reader.results[0].layout.size:
                 return 0  # It is the same in every iteration of the loop.
-            cost = costs.get(operand, _LOAD_WEIGHT)
+            cost = costs.get(operand, 0)
             is_stored = self._readers[operand] > 1 and cost > _MOST_RECOMPUTED
-            return _LOAD_WEIGHT if is_stored else cost
+            return 0 if is_stored else cost
 
         for call in self._calls:
             if isinstance(work := call.description, Map | Viewed):

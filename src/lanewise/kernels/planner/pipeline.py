@@ -272,7 +272,7 @@ class PipelineSchedule(Schedule[PipelineConfig]):
     ) -> list[Launch]:
         """The launches of a step or of a part of it, whose own scratch memory is at `scratch`."""
         # The arrays are numbered anew, so that a temporary is not taken for the step's own scratch.
-        numbers = {x.address.array: number for number, x in enumerate(operands)}
+        numbers = {x: n for n, x in enumerate(dict.fromkeys(at.array for at, _ in operands))}
         own = [Operand(Address(numbers[at.array], at.offset), layout) for at, layout in operands]
         count = len(node.inputs)
         schedule = description.schedule(self._target, own[:count], own[count:])

@@ -243,10 +243,8 @@ class MapSchedule(Schedule[MapConfig]):
             tile = 1 if gathers else min(vector // min(sizes), 2 * vector // max(sizes))
         else:
             is_huge = weight_of(self._body) >= self._tuning.huge_body
-            # A huge body mostly computes in the type of its inputs, whatever it ends in.
-            wide_inputs = [size for size in sizes[: self._first_output] if size >= 4 and is_huge]
-            vectors = 1 if gathers or is_huge else self._tuning.vectors
-            tile = vector * vectors // max(*(wide_inputs or sizes), 4)
+            is_narrow = is_huge or (gathers and not self._is_heavy)
+            tile = vector * (1 if is_narrow else self._tuning.vectors) // max(*sizes, 4)
         # Large steps leave fewer sizes of tile, and so fewer kernels to compile.
         while tile > self._row_length(periodic):
             tile //= 4

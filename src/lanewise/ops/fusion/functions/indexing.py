@@ -158,6 +158,11 @@ def _gathered(x: Tracer, given: Sequence[Any]) -> Tracer:
         return taken
     is_safe = all(_is_in_range(index, table.shape[axis]) for axis, index in indices.items())
 
+    problem = f"{user_line()}: an index is out of range for an array of shape {x.shape}"
+    complaint = None if is_safe else Complaint(IndexError, problem)
+    if list(indices) == [0] == [first] and _is_palette(table, indices[0]):
+        return _colours(table, indices[0], complaint)
+
     # Each axis that a slice took gets indices too, along its own axis of the result.
     sliced = [axis for axis in range(table.ndim) if axis not in indices]
     rank = max(len(i.extents) if type(i) is Tracer else i.ndim for i in indices.values())
@@ -165,9 +170,22 @@ def _gathered(x: Tracer, given: Sequence[Any]) -> Tracer:
     for number, axis in enumerate(sliced):
         later = len(sliced) - number - 1 + rank * (number < first)
         indices[axis] = with_axes_after(positions(table.shape[axis]), later)
-    problem = f"{user_line()}: an index is out of range for an array of shape {x.shape}"
-    ordered = [indices[axis] for axis in range(table.ndim)]
-    return lookup(table, ordered, None if is_safe else Complaint(IndexError, problem))
+    return lookup(table, [indices[axis] for axis in range(table.ndim)], complaint)
+
+
+def _is_palette(table: Tracer, indices: Any) -> bool:
+    """Whether it has a few bytes in each row, and far fewer rows than are taken."""
+    is_narrow = table.ndim == 2 and table.dtype == np.uint8 and 1 < table.shape[1] <= 4
+    is_whole = type(indices) is Tracer and indices.selection is None
+    return is_narrow and is_whole and 0 < 8 * table.size <= indices.size
+
+
+def _colours(palette: Tracer, indices: Tracer, complaint: Complaint | None) -> Tracer:
+    """Each row is packed into one integer, so that a pixel takes a single load."""
+    shifts = np.arange(0, 8 * palette.shape[1], 8, dtype=np.uint32)
+    words = np.sum(palette.astype(np.uint32) << shifts, axis=1, dtype=np.uint32)
+    colours: Tracer = with_axes_after(lookup(words, [indices], complaint), 1) >> shifts
+    return colours.astype(np.uint8)
 
 
 def _with_masks_as_indices(x: Tracer, given: Sequence[Any]) -> list[Any]:
