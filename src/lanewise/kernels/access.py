@@ -242,4 +242,4 @@ def _picked(at: Pointer, type: Type, offsets: Sequence[int]) -> Lanes:
 
 def _joined(pieces: Sequence[Lanes]) -> Lanes:
     """The last piece is repeated up to a power of two, because LLVM takes other vectors apart."""
-    return concatenate([*pieces, *pieces[-1:] * (next_power_of_two(len(pieces)) - len(pieces))])
+    return concatenate([*pieces, *[pieces[-1]] * (next_power_of_two(len(pieces)) - len(pieces))])

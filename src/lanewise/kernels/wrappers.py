@@ -170,8 +170,8 @@ class Unrolled:
             (spilled + size * number).store(term)
         for word in loop(0, tally.words):
             (memory + word * 8).store(constant(0, I64))
-        for number in loop(0, len(terms)):
-            term = (spilled + number * size).load(terms[0].type)
+        for offset in loop(0, size * len(terms), size):
+            term = (spilled + offset).load(terms[0].type)
             tally.add(memory, self.reducer.lift(Elements((term,))), 0, are_elements=True)
         tally.carry(memory)
         return self._finish(tally.state(memory))

@@ -38,6 +38,8 @@ from lanewise.kernels.planner.pipeline import Pipeline
 _MOST_RECOMPUTED = 24
 # A kernel of more calls than this spills its registers, and takes long to compile.
 _MOST_CALLS = 128
+# So would more instructions than this in the copies of one value, for its slices.
+_MOST_COPIED = 400
 _LEAST_REPEATS = 16
 # A kernel computes up to this many channels of a pixel side by side, if there are enough pixels.
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 64
@@ -101,8 +103,8 @@ class _Joiner:
         costs: dict[TracedValue, float] = {}
 
         def cost_of(operand: TracedValue, reader: TracedCall) -> float:
-            if operand.layout.size == 1 < reader.results[0].layout.size:
-                return 0  # It is the same in every iteration of the loop.
+            if operand.layout.size < reader.results[0].layout.size:
+                return 0  # It is broadcast, and so computed only once.
             cost = costs.get(operand, 0)
             is_stored = self._readers[operand] > 1 and cost > _MOST_RECOMPUTED
             return 0 if is_stored else cost
@@ -185,18 +187,19 @@ class _Joiner:
             return True
         if cost > _MOST_RECOMPUTED and any(draft.calls >= _MOST_CALLS for draft, _ in sites):
             return True
-        # Different slices of an axis share no element, so they count as one.
-        copies = len({(draft, _unplaced(view)) for draft, view in sites})
-        return cost * (copies - 1) > _MOST_RECOMPUTED
+        # Different slices of an axis share no element, so only their code is repeated.
+        times = len({(draft, _unplaced(view)) for draft, view in sites})
+        return cost * (times - 1) > _MOST_RECOMPUTED or cost * (len(sites) - 1) > _MOST_COPIED
 
     def _storer_of(self, value: TracedValue, views: Sequence[IndexMap]) -> _MapDraft:
         """The first kernel that reads the value, if it can store it too, or else an earlier one."""
         level, layout = self._level_of(value), value.layout._replace(shape=views[0].shape)
         first = [site for site in self._sites[value] if site[0].level == level - 1]
         draft = self._open.get((layout.shape, level - 1, layout.swapped))
-        if draft and first and self._levels.get(value, 0) < level and draft.calls < _MOST_CALLS:
-            if all(at is draft and view in views for at, view in first):
-                return draft
+        is_open = draft is not None and draft.calls < _MOST_CALLS
+        reads_as_stored = all(at is draft and view in views for at, view in first)
+        if is_open and first and reads_as_stored and self._levels.get(value, 0) < level:
+            return first[0][0]
         return self._draft(layout, level)
 
     def _visit_pieces(self, call: TracedCall, work: Assembled) -> None:
@@ -334,7 +337,7 @@ class _Joiner:
             Map(body, formats, tuple(parameters), None, draft.swapped, tuple(x for _, x in tables)),
             self._uses(reads) + tuple(self._use_of(table) for table, _ in tables),
             outputs,
-            tuple(call.name for call, _ in links if call.name) or ("copy",),
+            tuple(call.name for call in dict(links) if call.name) or ("copy",),
         )
 
     def _use_of(self, value: TracedValue) -> Use:

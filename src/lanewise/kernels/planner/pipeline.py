@@ -233,11 +233,11 @@ class PipelineSchedule(Schedule[PipelineConfig]):
             own = [view.operand(places[x.array]) for view, x in zip(views, node.ports, strict=True)]
             array = node.outputs[0].array
             is_alone = array in tile.temporaries and writers[array] == 1
-            if is_alone and _is_copy(node.step) and node.inputs[0].array < len(self._inputs):
-                if (layout := views[-1].base_layout(own[0].layout)) is not None:
-                    places[array] = Operand(own[0].address, layout)
-                    continue
-            operands[node] = own
+            copies_input = _is_copy(node.step) and node.inputs[0].array < len(self._inputs)
+            if is_alone and copies_input and (layout := views[-1].base_layout(own[0].layout)):
+                places[array] = Operand(own[0].address, layout)
+            else:
+                operands[node] = own
         copies, end = self._shared_copies(operands, end)
         for source, copy in copies.items():
             format = source.layout.format

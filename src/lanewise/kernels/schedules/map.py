@@ -208,14 +208,16 @@ class MapSchedule(Schedule[MapConfig]):
 
     def _interleaved(self, accesses: Sequence[Access]) -> tuple[tuple[int, ...], ...]:
         """The sets of inputs, and of outputs, that are all the channels of the same pixels."""
-        starts, loops, groups = self.nest.starts, self.nest.loops, []
-        places = [
-            (starts[n], n < self._first_output, x, *(each.strides[n] for each in loops[:-1]))
-            for n, x in enumerate(accesses)
+        starts, outer, groups = self.nest.starts, self.nest.loops[:-1], []
+        kinds = [
+            (n < self._first_output, access, [each.strides[n] for each in outer])
+            for n, access in enumerate(accesses)
         ]
-        for (start, *rest), access in zip(places, accesses, strict=True):
-            if type(access) is Access and access.format.parts == 1 and (access.step or 0) > 1:
-                wanted = [(start + n * access.format.size, *rest) for n in range(access.step or 0)]
+        places = list(zip(starts, kinds, strict=True))
+        for (start, kind), access in zip(places, accesses, strict=True):
+            channels = access.step or 0
+            if type(access) is Access and access.format.parts == 1 and channels > 1:
+                wanted = [(start + n * access.format.size, kind) for n in range(channels)]
                 if all(places.count(place) == 1 for place in wanted):
                     groups.append(tuple(map(places.index, wanted)))
         # Sliding windows could put an array in two sets.
@@ -505,7 +507,7 @@ class _MapRow:
         return tuple(x.spread(width) if x.width == 1 else x for x in results)
 
     def _load(self, numbers: Sequence[int], position: Lanes, width: int) -> dict[int, Lanes]:
-        accesses, strides, found = self.kernel.accesses, self.arguments.strides, {}
+        accesses, strides, found = self.kernel.accesses, self.arguments.strides, dict[int, Lanes]()
         for group in self.kernel.interleaved:
             if group[0] in numbers and width > 1:
                 channels = accesses[group[0]].load_channels(self._place(group[0], position), width)

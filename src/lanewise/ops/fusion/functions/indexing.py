@@ -183,7 +183,7 @@ def _is_palette(table: Tracer, indices: Any) -> bool:
 def _colours(palette: Tracer, indices: Tracer, complaint: Complaint | None) -> Tracer:
     """Each row is packed into one integer, so that a pixel takes a single load."""
     shifts = np.arange(0, 8 * palette.shape[1], 8, dtype=np.uint32)
-    words = np.sum(palette.astype(np.uint32) << shifts, axis=1, dtype=np.uint32)
+    words: Any = np.sum(palette.astype(np.uint32) << shifts, axis=1, dtype=np.uint32)
     colours: Tracer = with_axes_after(lookup(words, [indices], complaint), 1) >> shifts
     return colours.astype(np.uint8)
 

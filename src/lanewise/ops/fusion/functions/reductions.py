@@ -98,7 +98,7 @@ class Reduction:
         is_plain = format_of(added).is_integer or self.length <= 2
         if is_plain and (slices := self._slices(values.astype(added))):
             return (reduce(partial(apply, "add"), slices) + added.type(0)).astype(dtype)
-        if slices := self._slices(values.astype(added, copy=False)):
+        if result.kind == "float" and (slices := self._slices(values.astype(added, copy=False))):
             body = Unrolled(exact_sum(result, result), self.length)
             terms = tuple(x.traced_value for x in slices)
             return made(traced_call("reduce_sum", Map(body, (result,)), terms).results[0])
