@@ -192,10 +192,26 @@ def test_another_librarys_ufunc_is_not_taken_for_numpys_of_that_name():
         lw.fuse(lambda x: special.expm1(x))(np.ones(3, "float16"))
 
 
-def test_maximum_puts_plus_zero_above_minus_zero():
-    a, b = np.float32([0.0, -0.0]), np.float32([-0.0, 0.0])
-    greatest, least = lw.fuse(lambda a, b: (np.maximum(a, b), np.minimum(a, b)))(a, b)
-    assert np.signbit([greatest, least]).tolist() == [[False, False], [True, True]]
+@pytest.mark.parametrize("target", mostly_slow(CPU_TARGETS, CPU_TARGETS[-1]))
+def test_maximum_puts_plus_zero_above_minus_zero_and_keeps_nan(target):
+    ascending = np.float32([-np.inf, -1, -0.0, 0.0, 1e-45, np.inf, np.nan])
+    extremes, ranks = lw.fuse(lambda a, b: (np.maximum(a, b), np.minimum(a, b))), np.arange(70) % 7
+    with lw.use_target(target):
+        for rank, number in enumerate(ascending):
+            lowest = np.where((ranks == 6) | (rank == 6), 6, np.minimum(ranks, rank))
+            expected = ascending[np.maximum(ranks, rank)], ascending[lowest]
+            assert_same(expected, extremes(ascending[ranks], np.full(70, number)))
+            assert_same(expected, extremes(ascending[ranks], number))
+            assert_same(expected, extremes(number, ascending[ranks]))
+
+
+@pytest.mark.parametrize("dtype", mostly_slow([x for x in TYPES if "int" in x], "int16"))
+def test_integer_division_by_one_number(dtype):
+    divide = lw.fuse(lambda x, n: (x // n, x % n))
+    x = np.concatenate([interesting(dtype), np.arange(-(2**15), 2**15).astype(dtype)])
+    x = np.concatenate([x, any_bits(5000, dtype)])
+    for number in interesting(dtype):
+        assert_same(as_defined(divide.__wrapped__, x, number), divide(x, number), number)
 
 
 @pytest.mark.parametrize("seed", mostly_slow(range(20), *range(5)))
