@@ -11,7 +11,18 @@ from typing import Any
 from lanewise.formats import FORMATS, Format
 from lanewise.kernels.body import Body, apply_body
 from lanewise.kernels.reducer import SHORT_LENGTH, Counts, Elements, Order, Reducer, Tally
-from lanewise.lang import I64, U8, Lanes, Variable, any_lane, constant, loop, redone, stack_buffer, when
+from lanewise.lang import (
+    I64,
+    U8,
+    Lanes,
+    Variable,
+    any_lane,
+    constant,
+    loop,
+    redone,
+    stack_buffer,
+    when,
+)
 
 
 @dataclass(frozen=True)
@@ -172,9 +183,8 @@ class Unrolled:
             (memory + word * 8).store(constant(0, I64))
         for offset in loop(0, size * len(terms), size):
             term = (spilled + offset).load(terms[0].type)
-            tally.add(memory, self.reducer.lift(Elements((term,))), 0, are_elements=True)
-        tally.carry(memory)
-        return self._finish(tally.state(memory))
+            tally.add(memory, 1, self.reducer.lift(Elements((term,))))
+        return self._finish(tally.state(memory, 1))
 
     def _finish(self, state: Any) -> tuple[Lanes, ...]:
         return self.reducer.finish(state, Counts(constant(self.length, I64), constant(0, I64)))

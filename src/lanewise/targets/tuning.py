@@ -20,8 +20,7 @@ class MapTuning(NamedTuple):
     prefetched_bytes: int = 16 * MIB
     """Arrays this large in all come from memory. Prefetching from a cache gains nothing here."""
     heavy_body: int = 32
-    """Aligned stores gain nothing for a body of this many instructions, and its copies take long to
-    compile. So it gets no extra tile to align them, and its end tiles share the main loop."""
+    """Copies of a body this long are slow to compile, so its end tiles share the main loop."""
     huge_body: int = 1200
     """A body of this many instructions gets one vector, which is quicker to compile. A shorter one
     gains more from several chains of dependent work than it loses by spilling registers."""

@@ -152,9 +152,8 @@ class MapSchedule(Schedule[MapConfig]):
             return MapConfig("streamed", tile, periodic, prefetches=True)
         strides = zip(self._sizes, self.nest.loops[-1].strides, strict=True)
         moved = self._elements * sum(size for size, stride in strides if stride)
-        aligns = "aligned" in legal and not self._is_heavy
         prefetches = tile > 1 and moved >= tuning.prefetched_bytes
-        return MapConfig("aligned" if aligns else "tiled", tile, periodic, prefetches)
+        return MapConfig("aligned" if "aligned" in legal else "tiled", tile, periodic, prefetches)
 
     def kernel(self, config: MapConfig) -> MapKernel:
         accesses = self._accesses(config.periodic)
