@@ -282,7 +282,8 @@ def quantized_norm(x, weight):
 def every_kind_of_arithmetic(a, b):
     shifted = (a >> b, a << 3, ~a) if a.dtype.kind in "iu" else (np.exp(a), np.log(a), np.tanh(a))
     chosen = np.where((a < b) ^ np.isnan(a), np.maximum(a, b), np.clip(abs(a), 1, 9))
-    return *shifted, *divmod(a, b), a**b, np.trunc(a / 3), chosen, a != b
+    power = a ** (np.maximum(b, 0) if a.dtype.kind == "i" else b)
+    return *shifted, *divmod(a, b), power, np.trunc(a / 3), chosen, a != b
 
 
 @lw.fuse
