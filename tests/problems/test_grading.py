@@ -355,3 +355,10 @@ def test_a_folder_is_resumed_after_an_interruption(monkeypatch, capsys):
         ("2_b", 1),
         ("10_c", 0),
     ]
+
+
+def test_a_shape_too_small_to_fit_a_number_does_not_refute_it():
+    wrong = "return (x * (2.5 if x.shape[1] > 32 else 2)).tanh()"
+    report = check_problem(problem("return (x * 2).tanh()"), answer(wrong))
+    assert marks(report) == (0, "right", "wrong")
+    assert "another value than 2 " in report.grades[0]["reason"]

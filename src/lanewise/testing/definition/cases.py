@@ -154,6 +154,8 @@ class Model:
     """It may show in some lanes only, so it need reproduce only the wrong outputs."""
     everywhere: bool = False
     """It claims to be the whole kernel, so any right output that it gets wrong refutes it."""
+    is_fitted: bool = False
+    """It takes a number from the outputs, which a call with other options may be too small for."""
 
 
 @dataclass

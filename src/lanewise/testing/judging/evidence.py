@@ -158,7 +158,8 @@ class Evidence:
         for faults in self._groups.values():
             seen += [(f.case, f.outputs, f.wrong) for f in faults[:2] if f.wrong is not None]
         for case, outputs, wrong in seen:
-            if outputs and case.call.signature == failed.call.signature:
+            is_alike = not model.is_fitted or settings_of(case) == settings_of(failed)
+            if outputs and is_alike and case.call.signature == failed.call.signature:
                 prediction = predict(model, case.call, outputs)
                 yield prediction is not None and bool((prediction.missed(outputs) & ~wrong).any())
 

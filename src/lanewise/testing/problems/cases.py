@@ -176,7 +176,8 @@ class ProblemDefinition(Definition):
         if not self._references or not next(iter(self._references.values())).is_small:
             return
         for each in self._mistakes:
-            yield Model(each.name, partial(self._mistaken, each), everywhere=True)
+            predict = partial(self._mistaken, each)
+            yield Model(each.name, predict, everywhere=True, is_fitted=each.number is not None)
         yield Model(
             "keeps using its first weights after others are loaded", self._with_first_weights
         )
