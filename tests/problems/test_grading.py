@@ -114,6 +114,15 @@ def test_an_answer_may_work_on_its_weights_when_it_is_built(init, forward):
     assert report.rows[0].checks["weights"] == {"pass": 3}
 
 
+def test_a_copy_of_the_weights_is_rounded_as_they_are():
+    init = f"{NORMED}; self.w = self.linear.weight.T.float().clone()"
+    files = (
+        problem("return x @ self.linear.weight.T", NORMED),
+        answer("return (x.float() @ self.w).to(x)", init),
+    )
+    assert marks(check_problem(*files, dtype="bfloat16")) == (0, "right", "right")
+
+
 def test_a_copy_of_the_weights_from_the_first_call_is_stale():
     forward = "w = self.kept.setdefault(0, self.linear.weight * 1); return x @ w.T"
     reference = problem("return x @ self.linear.weight.T", NORMED)

@@ -69,17 +69,19 @@ class Instances:
         self._initial, self._model = _state(problem.build()), problem.build(model_class)
         self._loaded, state = self._initial, _state(self._model)
         self._homes = _homes(self._initial, state)
-        self._intact = {
+        intact = {
             home
             for home, name in self._homes.items()
             if _same_elements(self._initial[name], state[home])
         }
         # Any of these tensors may hold, in some other form, a weight that is not found.
         self._suspects = [
-            *(x for x in state if x not in self._intact),
+            *(x for x in state if x not in intact),
             *_loose_tensors(self._model),
         ]
-        self._is_ready = self._intact == self._homes.keys()
+        # A model is built in float32, so a copy made then would lack the weights' rounding.
+        is_rounded = problem.dtype != "float32"
+        self._is_ready = intact == self._homes.keys() and not (is_rounded and self._suspects)
 
     def with_weights(self, given: Weights) -> Any:
         """Those that are not given have the reference's values. Raises `FixedWeights`."""
