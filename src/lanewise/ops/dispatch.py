@@ -95,13 +95,12 @@ class Dispatcher:
     def call_flat(self, call: FlatCall) -> Any:
         """Its options and per-call arguments must be in the declared order."""
         inputs, options = tuple(call.inputs.values()), tuple(call.options.values())
-        per_call = tuple(call.per_call.values())
-        if not per_call:
+        if not call.per_call:
             run, expected = self.latest[call.out is None]
             result = run(inputs, call.out, (), (_chosen_target(), *options), expected)
             if result is not None:
                 return result
-        return self.call(inputs, call.out, options, per_call)
+        return self.call(inputs, call.out, options, tuple(call.per_call.values()))
 
     def call(
         self, inputs: tuple[Any, ...], out: Any, options: tuple[Any, ...], per_call: Any

@@ -25,6 +25,7 @@ PARTS = ("scales", "zero_points", "global_scale")
 MOST_SEARCHED = 2**16
 """In a longer block, the float32 sums of the errors would be too coarse to tell scales apart."""
 
+_NO_PARTS = dict.fromkeys(PARTS)
 _FLOATS = [format for format in FORMATS.values() if format.kind == "float"]
 
 
@@ -215,7 +216,7 @@ def _as_array(value: Any, argument: str, integers: Format | None) -> Any:
 
 def _as_bytes(array: Any) -> Any:
     """Other libraries have types of their own for e8m0 scales and for pairs of e2m1 codes."""
-    if isinstance(array, int | float):
+    if isinstance(array, (int, float)):
         return array  # torch.compile cannot look for an attribute of a number that changes.
     dtype = getattr(array, "dtype", None)
     if isinstance(dtype, np.dtype):
@@ -270,6 +271,6 @@ def _quantized(
     codes, *parts = results if names else (results,)
     # The results fit by construction, and checking them takes longer than a small kernel.
     q = object.__new__(Quantized)
-    vars(q).update(dict.fromkeys(PARTS), codes=codes, scheme=scheme, shape=shape)
+    vars(q).update(_NO_PARTS, codes=codes, scheme=scheme, shape=shape)
     vars(q).update(zip(names, parts, strict=True))
     return q
