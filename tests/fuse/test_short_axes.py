@@ -27,6 +27,26 @@ def test_a_function_of_each_pixel_is_one_kernel():
     assert "|" not in only
 
 
+def test_heavy_steps_on_channels_are_cut_into_short_kernels():
+    def drifted(p):
+        for _ in range(8):
+            p = p + np.sin(p) * np.exp(-(p * p).sum(axis=-1, keepdims=True))
+        return p
+
+    kernels = "|".join(lw.plan(lw.fuse(drifted), noise((500, 3), "float32")).passes).split("|")
+    assert max(kernel.count("sin") for kernel in kernels) <= 4
+
+
+def test_only_the_first_stacks_of_a_function_are_unrolled():
+    def peaks(x):
+        return [(x + number).max(axis=0) for number in range(4)]
+
+    x = noise((5, 1024), "int16")
+    plan = lw.plan(lw.fuse(peaks), x)
+    assert "|".join(plan.passes).count("reduce_max") == 2
+    assert np.array_equal(plan(x), peaks(x))
+
+
 @pytest.mark.parametrize("channels", mostly_slow([2, 3, 4], 3))
 @pytest.mark.parametrize("dtype", mostly_slow(["uint8", "int16", ">i2", "float32", ">f8"], "uint8"))
 def test_channels_stay_within_their_array(dtype, channels):

@@ -40,6 +40,8 @@ _MOST_RECOMPUTED = 24
 _MOST_CALLS = 128
 # So would more instructions than this in the copies of one value, for its slices.
 _MOST_COPIED = 400
+# Each copy of a heavy call counts as one more call for every so many of its instructions.
+_WEIGHT_OF_A_CALL = 6
 _LEAST_REPEATS = 16
 # A kernel computes up to this many channels of a pixel side by side, if there are enough pixels.
 _MOST_CHANNELS, _LEAST_PIXELS = 4, 64
@@ -146,7 +148,7 @@ class _Joiner:
         elif isinstance(work, Assembled):
             self._visit_pieces(call, work)
         elif isinstance(work, Map):
-            self._visit_map(call)
+            self._visit_map(call, work)
         else:
             level, loaders = max(map(self._level_of, call.results)), []
             for operand in call.operands:
@@ -155,7 +157,7 @@ class _Joiner:
                     self._need(operand, level + 1)
             self._others.append((call, level, loaders))
 
-    def _visit_map(self, call: TracedCall) -> None:
+    def _visit_map(self, call: TracedCall, work: Map) -> None:
         sites: dict[tuple[_MapDraft, IndexMap], None] = {}
         for value in call.results:
             if self._must_store(value):
@@ -166,8 +168,9 @@ class _Joiner:
                 sites |= {(draft, view): None for view in views}
             else:
                 sites |= self._sites[value]
+        extra = weight_of(work.body) // _WEIGHT_OF_A_CALL if len(sites) > 1 else 0
         for draft, view in sites:
-            draft.calls += bool(call.operands)
+            draft.calls += bool(call.operands) + extra
             for operand, own in _reads_of(call):
                 self._sites[operand][draft, own.then(view)] = None
             for table in _tables_of(call):
