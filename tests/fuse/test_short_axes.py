@@ -1,4 +1,4 @@
-"""The channels of a pixel and a stack of a few frames, which one kernel takes side by side."""
+"""The channels of a pixel, which one kernel takes side by side."""
 
 import numpy as np
 import pytest
@@ -35,16 +35,6 @@ def test_heavy_steps_on_channels_are_cut_into_short_kernels():
 
     kernels = "|".join(lw.plan(lw.fuse(drifted), noise((500, 3), "float32")).passes).split("|")
     assert max(kernel.count("sin") for kernel in kernels) <= 4
-
-
-def test_only_the_first_stacks_of_a_function_are_unrolled():
-    def peaks(x):
-        return [(x + number).max(axis=0) for number in range(4)]
-
-    x = noise((5, 1024), "int16")
-    plan = lw.plan(lw.fuse(peaks), x)
-    assert "|".join(plan.passes).count("reduce_max") == 2
-    assert np.array_equal(plan(x), peaks(x))
 
 
 @pytest.mark.parametrize("channels", mostly_slow([2, 3, 4], 3))

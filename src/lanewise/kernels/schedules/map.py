@@ -243,7 +243,9 @@ class MapSchedule(Schedule[MapConfig]):
         if self._target.is_device:
             tile = 1 if gathers else min(vector // min(sizes), 2 * vector // max(sizes))
         else:
-            is_huge = weight_of(self._body) >= self._tuning.huge_body
+            # Channels are separate chains of work already, so more vectors gain them less.
+            channels = max(map(len, self._interleaved(self._accesses(periodic))), default=1)
+            is_huge = weight_of(self._body) * channels >= self._tuning.huge_body
             is_narrow = is_huge or (gathers and not self._is_heavy)
             tile = vector * (1 if is_narrow else self._tuning.vectors) // max(*sizes, 4)
         # Large steps leave fewer sizes of tile, and so fewer kernels to compile.

@@ -91,8 +91,6 @@ class Trace:
         """The words and the inputs that hold only the stand-in of an open number."""
         self.originals: dict[int, tuple[Any, TracedValue]] = {}
         """Each captured array, by its `id`, and the input that holds its latest snapshot."""
-        self.unrolled_stacks: set[TracedValue] = set()
-        """The stacks of frames that it has reduced a frame at a time."""
 
     def refused(self, error: Exception) -> Exception:
         self.refusal = self.refusal or error

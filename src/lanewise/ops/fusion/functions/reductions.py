@@ -38,10 +38,6 @@ from lanewise.ops.reduce import reduce_max, reduce_min, reduce_sum
 
 # An axis this short is reduced by elementwise work on its slices, which joins its neighbours.
 _MOST_UNROLLED = 4
-# So is a stack of a few frames, since its slices have long rows to load as vectors.
-_MOST_UNROLLED_ROWS, _LEAST_ROW = 16, 1024
-# Each such stack is slow to compile, so only the first few of a function are unrolled.
-_MOST_UNROLLED_STACKS = 2
 
 
 class Reduction:
@@ -127,15 +123,8 @@ class Reduction:
 
     def _slices(self, values: Tracer) -> list[Tracer]:
         """One for each element of a result, or none if they would be too many."""
-        row = math.prod(values.shape[max(self.axes, default=0) + 1 :])
-        most = _MOST_UNROLLED_ROWS if row >= _LEAST_ROW else _MOST_UNROLLED
-        if not 0 < self.length <= most or values.size == self.length > 1:
+        if not 0 < self.length <= _MOST_UNROLLED or values.size == self.length > 1:
             return []
-        if self.length > _MOST_UNROLLED:
-            stacks = values.run.unrolled_stacks
-            if values.traced_value not in stacks and len(stacks) >= _MOST_UNROLLED_STACKS:
-                return []
-            stacks.add(values.traced_value)
         parts = [values]
         for axis in self.axes:
             parts = [along(x, axis, slice(n, n + 1)) for x in parts for n in range(x.shape[axis])]
