@@ -27,7 +27,6 @@ from lanewise.kernels.reducer import (
 from lanewise.lang import (
     I16,
     I64,
-    MASK,
     Lanes,
     Pointer,
     Type,
@@ -42,7 +41,6 @@ from lanewise.lang import (
     stack_buffer,
     when,
     where,
-    while_,
 )
 from lanewise.targets.grid import Grid
 
@@ -106,6 +104,27 @@ class ReduceKernel:
         for number, (access, values) in enumerate(written, len(self.inputs)):
             access.store(at[number], lanes.strides[number], values)
         return reducer.lift(elements)
+
+    def merge_range(
+        self,
+        reducer: Reducer[Any],
+        total: Accumulator[Any],
+        read_at: Callable[[Reducer[Any], Lanes], Any],
+        start: Lanes,
+        stop: Lanes,
+        step: int = 1,
+    ) -> None:
+        """Merges the tile at each position into `total`, by subtotals if the reducer has those."""
+        cheaper = reducer.subtotal
+        if cheaper is None:
+            for position in loop(start, stop, step):
+                total.state = reducer.merge(total.state, read_at(reducer, position))
+            return
+        length = SUBTOTAL_LENGTH * step
+        for first in loop(start, stop, length):
+            part = Accumulator(cheaper.identity(), self.tile)
+            self.merge_range(cheaper, part, read_at, first, minimum(first + length, stop), step)
+            total.state = reducer.merge(total.state, reducer.widen(part.state, SUBTOTAL_LENGTH))
 
     def write(
         self,
@@ -180,15 +199,20 @@ class LongRows(ReduceKernel):
         self, arguments: Arguments, at: Pointers, reduced: list[Loop[Lanes]], reducer: Reducer[Any]
     ) -> Lanes | None:
         *outer, lanes = reduced
-        total = _RunningTotal(reducer, self.tile)
+        total = Accumulator(reducer.identity(), self.tile)
         for row in places(at, outer):
-            self._merge_row(arguments, row, lanes, total)
-        state = merge_halves(reducer, total.state(), 1, 1)
+            self._merge_row(arguments, row, lanes, reducer, total)
+        state = merge_halves(reducer, total.state, 1, 1)
         self.write(reducer, arguments, at, lanes, state)
         return fallback_flags(reducer, state)
 
     def _merge_row(
-        self, arguments: Arguments, row: Pointers, lanes: Loop[Lanes], total: _RunningTotal
+        self,
+        arguments: Arguments,
+        row: Pointers,
+        lanes: Loop[Lanes],
+        reducer: Reducer[Any],
+        total: Accumulator[Any],
     ) -> None:
         """Merges every element of a row once, though the tiles at its ends overlap others.
 
@@ -197,65 +221,32 @@ class LongRows(ReduceKernel):
         """
         tile, lane, first_input = self.tile, iota(I16, self.tile), self.inputs[0]
 
-        def read(column: Lanes) -> Any:
-            return self.read(total.cheap, arguments, self.along(row, lanes, column), lanes, tile)
+        def read(reducer: Reducer[Any], column: Lanes) -> Any:
+            return self.read(reducer, arguments, self.along(row, lanes, column), lanes, tile)
 
-        def read_ahead(column: Lanes) -> Any:
+        def read_ahead(reducer: Reducer[Any], column: Lanes) -> Any:
             if self.prefetch_distance:
                 place = row[0] + column * first_input.format.size
                 first_input.prefetch(place, tile, self.prefetch_distance)
-            return read(column)
+            return read(reducer, column)
 
         def merge_end(column: Lanes, fresh: Lanes) -> None:
-            state = read(column)
-            total.merge(state if total.cheap.idempotent else only_where(fresh, total.cheap, state))
+            state = read(reducer, column)
+            if not reducer.idempotent:
+                state = only_where(fresh, reducer, state)
+            total.state = reducer.merge(total.state, state)
 
         if tile == 1:
-            total.merge_range(read, constant(0, I64), lanes.extent)
+            self.merge_range(reducer, total, read, constant(0, I64), lanes.extent)
             return
         second, last = constant(tile, I64), lanes.extent - tile
         if first_input.step == 1:
             second -= first_input.misalignment(row[0], tile)
         merge_end(constant(0, I64), fresh=lane < second.to(I16))
-        total.merge_range(read_ahead, second, last)
+        self.merge_range(reducer, total, read_ahead, second, last, tile)
         middle_tiles = (last - second + (tile - 1)) // tile
         covered = second + where(last > second, middle_tiles, 0) * tile
         merge_end(last, fresh=lane >= (covered - last).to(I16))
-
-
-class _RunningTotal:
-    """Tiles merged by subtotals, if the reducer has those. A subtotal goes on from row to row."""
-
-    def __init__(self, reducer: Reducer[Any], tile: int) -> None:
-        self.cheap, self._reducer, self._tile = reducer.subtotal or reducer, reducer, tile
-        self._total, self._part = (Accumulator(x.identity(), tile) for x in (reducer, self.cheap))
-        self._room = Variable(constant(SUBTOTAL_LENGTH, I64))
-
-    def merge(self, state: Any) -> None:
-        """There is room for two of these before the first range, and between any two."""
-        self._part.state = self.cheap.merge(self._part.state, state)
-        self._room.value -= 1
-
-    def merge_range(self, read_at: Callable[[Lanes], Any], start: Lanes, stop: Lanes) -> None:
-        if self.cheap is self._reducer:
-            for position in loop(start, stop, self._tile):
-                self.merge(read_at(position))
-            return
-        first, goes_on = Variable(start), Variable(constant(1, MASK))
-        with while_(lambda: goes_on.value):
-            last = minimum(first.value + self._room.value * self._tile, stop)
-            for position in loop(first.value, last, self._tile):
-                self.merge(read_at(position))
-            with when(self._room.value < 3):
-                self._total.state, self._room.value = self.state(), constant(SUBTOTAL_LENGTH, I64)
-                self._part.state = map_state(lambda x: x.spread(self._tile), self.cheap.identity())
-            first.value, goes_on.value = last, last < stop
-
-    def state(self) -> Any:
-        reducer, part = self._reducer, self._part.state
-        if self.cheap is reducer:
-            return part
-        return reducer.merge(self._total.state, reducer.widen(part, SUBTOTAL_LENGTH))
 
 
 @dataclass(frozen=True)
@@ -459,33 +450,41 @@ class _ResultStrip:
 
     def reduce(self, at: Pointers, reduced: list[Loop[Lanes]], reducer: Reducer[Any]) -> Lanes:
         kernel, arguments, tile = self.kernel, self.arguments, self.kernel.tile
-        lanes, (*outer, rows), cheap = arguments.kept[-1], reduced, reducer.subtotal or reducer
+        lanes, (*outer, rows) = arguments.kept[-1], reduced
         flags = Variable(constant(0, Type("int", 8 * reducer.lane_size), tile))
         for _, slot in self._tiles():
             self._save(reducer, slot, map_state(lambda x: x.spread(tile), reducer.identity()))
         for plane in places(at, outer):
             for first in loop(0, rows.extent, kernel.rows_per_visit):
-                prefetch = self._prefetcher(plane, rows, first + kernel.rows_per_visit)
+                ahead = self._prefetcher(plane, rows, first + kernel.rows_per_visit)
                 for column, slot in self._tiles():
-                    top, end = kernel.along(plane, lanes, column), first + kernel.rows_per_visit
-                    earlier = self._restore(reducer, slot)
-                    part = Accumulator(earlier if cheap is reducer else cheap.identity(), tile)
-                    for row in loop(first, minimum(end, rows.extent)):
-                        if kernel.prefetches:
-                            prefetch()
-                        read = kernel.read_row(cheap, arguments, moved(top, rows, row))
-                        part.state = cheap.merge(part.state, read)
-                    state = part.state
-                    if cheap is not reducer:
-                        state = reducer.merge(earlier, reducer.widen(state, kernel.rows_per_visit))
-                    self._save(reducer, slot, state)
+                    read_row = partial(
+                        self._read_row, kernel.along(plane, lanes, column), rows, ahead
+                    )
+                    total = Accumulator(self._restore(reducer, slot), tile)
+                    end = minimum(first + kernel.rows_per_visit, rows.extent)
+                    kernel.merge_range(reducer, total, read_row, first, end)
+                    self._save(reducer, slot, total.state)
                     # A packed state no longer shows whether it needs the fallback.
                     if reducer.fallback is not None:
-                        flags.value |= reducer.needs_fallback(state)
+                        flags.value |= reducer.needs_fallback(total.state)
         for column, slot in self._tiles():
             place = kernel.along(at, lanes, column)
             kernel.write(reducer, arguments, place, lanes, self._restore(reducer, slot))
         return flags.value
+
+    def _read_row(
+        self,
+        top: Pointers,
+        rows: Loop[Lanes],
+        prefetch: Callable[[], None],
+        reducer: Reducer[Any],
+        row: Lanes,
+    ) -> Any:
+        kernel, place = self.kernel, moved(top, rows, row)
+        if kernel.prefetches:
+            prefetch()
+        return kernel.read_row(reducer, self.arguments, place)
 
     def _prefetcher(self, plane: Pointers, rows: Loop[Lanes], first: Lanes) -> Callable[[], None]:
         """A function that asks for one more tile of the strip each time, from row `first` on.
