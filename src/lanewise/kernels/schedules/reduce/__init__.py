@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lanewise.kernels.access import SHUFFLED_STEPS, Access, Alignment
-from lanewise.kernels.launch import Launch, Parameter, fitted_tile, next_power_of_two, power_of_two
+from lanewise.kernels.launch import Launch, Parameter, fitted_tile, power_of_two
 from lanewise.kernels.layout import Address
 from lanewise.kernels.loops import Loop
 from lanewise.kernels.schedules import Schedule
@@ -245,8 +245,8 @@ class ReduceSchedule(Schedule[ReduceConfig]):
         elif self._target.is_device or is_short or vector == 1:
             tile = vector
         else:
-            # The state should take no more than twice that many registers.
-            room = 2 * self._target.vector_bytes // next_power_of_two(stage.reducer.state_size)
+            # The state should take no more than three times that many registers.
+            room = 2 * self._target.vector_bytes // power_of_two(stage.reducer.state_size)
             tile = max(tuning.vectors * min(vector, room), vector)
             if variant == "columns" and stage.length >= tuning.deep_column:
                 room = self._target.vector_bytes // power_of_two(stage.reducer.state_size)
