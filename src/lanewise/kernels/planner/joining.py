@@ -192,7 +192,9 @@ class _Joiner:
             return True
         # Different slices of an axis share no element, so only their code is repeated.
         times = len({(draft, _unplaced(view)) for draft, view in sites})
-        return cost * (times - 1) > _MOST_RECOMPUTED or cost * (len(sites) - 1) > _MOST_COPIED
+        # If several kernels read it, storing it adds no loop, since the first of them can.
+        most = _MOST_RECOMPUTED // (3 if len({draft for draft, _ in sites}) > 1 else 1)
+        return cost * (times - 1) > most or cost * (len(sites) - 1) > _MOST_COPIED
 
     def _storer_of(self, value: TracedValue, views: Sequence[IndexMap]) -> _MapDraft:
         """The first kernel that reads the value, if it can store it too, or else an earlier one."""
