@@ -18,7 +18,7 @@ from lanewise.kernels.descriptions import Map, Reduce, Window
 from lanewise.kernels.geometry import WindowAxis
 from lanewise.kernels.reducer import IntegerSum
 from lanewise.kernels.schedules.block import BlockVariant
-from lanewise.kernels.schedules.map import MapVariant
+from lanewise.kernels.schedules.map.rows import MapVariant
 from lanewise.kernels.schedules.reduce import ReduceVariant
 from lanewise.kernels.schedules.window import strategies_for
 from lanewise.kernels.wrappers import OnLoad, OnStore

@@ -26,7 +26,7 @@ from lanewise.kernels.quantize.codes import Decoder, Encoder
 from lanewise.kernels.quantize.descriptions import Block
 from lanewise.kernels.reducer import Reducer
 from lanewise.kernels.schedules.block.axes import BlockAxis
-from lanewise.kernels.schedules.map import MAX_PERIOD, MapSchedule, bind_map
+from lanewise.kernels.schedules.map.rows import MAX_PERIOD, MapSchedule, bind_map
 from lanewise.kernels.schedules.reduce import ReduceConfig, ReduceSchedule, bind_reduce
 from lanewise.kernels.schedules.reduce.recount import FLAG, RecountingSchedule
 from lanewise.kernels.schedules.sample import SampleSchedule

@@ -17,7 +17,7 @@ from lanewise.kernels.loops import Loop, Nest, nest_of
 from lanewise.kernels.sampling.philox import BLOCK_BYTES, Key, block_words, word_at, words_in_order
 from lanewise.kernels.sampling.sampler import Column, Keeps, Sampler
 from lanewise.kernels.schedules import Schedule
-from lanewise.kernels.schedules.map import MapArguments, MapKernel, MapSchedule, bind_map
+from lanewise.kernels.schedules.map.rows import MapArguments, MapKernel, MapSchedule, bind_map
 from lanewise.kernels.schedules.validation import Strided, bind_check, strided_arrays
 from lanewise.lang import (
     I64,
