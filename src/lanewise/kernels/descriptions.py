@@ -60,7 +60,7 @@ class Description(Operation):
     in_place: ClassVar[bool] = False
     """Whether an output may be the very memory of an input."""
     parameters: tuple[Parameter, ...] = ()
-    """The run-time numbers that its arithmetic takes. With none, it reads a call's words itself."""
+    """The run-time numbers of its body or reducer. A sampler's are not listed here."""
 
     def part(self, box: Box, *inputs: Layout) -> Description:
         """A box of the work on these inputs. It takes just the parts of them that it reads."""

@@ -38,7 +38,7 @@ from lanewise.kernels.planner.pipeline import Pipeline
 _MOST_RECOMPUTED = 24
 # A kernel of more calls than this spills its registers, and takes long to compile.
 _MOST_CALLS = 128
-# So would more instructions than this in the copies of one value, for its slices.
+# Each slice of a value needs its own copy of the code. Past this many instructions, it is stored.
 _MOST_COPIED = 400
 # Each copy of a heavy call counts as one more call for every so many of its instructions.
 _WEIGHT_OF_A_CALL = 6
@@ -192,7 +192,7 @@ class _Joiner:
             return True
         # Different slices of an axis share no element, so only their code is repeated.
         times = len({(draft, _unplaced(view)) for draft, view in sites})
-        # If several kernels read it, storing it adds no loop, since the first of them can.
+        # Storing is cheaper if several kernels read the value, since the first of them can do it.
         most = _MOST_RECOMPUTED // (3 if len({draft for draft, _ in sites}) > 1 else 1)
         return cost * (times - 1) > most or cost * (len(sites) - 1) > _MOST_COPIED
 

@@ -122,12 +122,14 @@ def _float_maximum(a: Lanes, b: Lanes) -> Lanes:
         number, x = sorted((a, b), key=lambda each: each.width)
         # `maximum` gives x for a tie or a NaN. Adding -0 changes nothing, and +0 only a -0.
         return maximum(number, x) + where(isnan(number) | (number == 0), number, -0.0)
-    # The two orders differ only for zeros and NaN. All the bits of either keep a NaN one.
+    # The two orders differ only for zeros and NaN. An OR of their bits keeps any NaN, and the sign
+    # is then cleared where they disagree on it, so that +0 wins.
     first, second = (x.view(a.type.unsigned) for x in (maximum(a, b), maximum(b, a)))
     return ((first | second) & ~((first ^ second) & (1 << (a.type.bits - 1)))).view(a.type)
 
 
 def _float_minimum(a: Lanes, b: Lanes) -> Lanes:
+    """`minimum` gives its second operand for a tie or a NaN. An OR brings in a first -0 or NaN."""
     if dialect().ieee_extrema:
         return ieee_extremum(a, b, greatest=False)
     number, x = sorted((a, b), key=lambda each: each.width)

@@ -160,7 +160,7 @@ def _gathered(x: Tracer, given: Sequence[Any]) -> Tracer:
 
     problem = f"{user_line()}: an index is out of range for an array of shape {x.shape}"
     complaint = None if is_safe else Complaint(IndexError, problem)
-    if list(indices) == [0] == [first] and _is_palette(table, indices[0]):
+    if list(indices) == [0] and _is_palette(table, indices[0]):
         return _colours(table, indices[0], complaint)
 
     # Each axis that a slice took gets indices too, along its own axis of the result.
